@@ -1,0 +1,1 @@
+"""Agents: tools, the loop, history and typed output."""

@@ -1,0 +1,1 @@
+"""Events, messages, errors and limits. Nothing here does I/O."""

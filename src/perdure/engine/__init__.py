@@ -1,0 +1,1 @@
+"""Runs, leases, replay and workers. The engine runs programs and knows nothing about models."""

@@ -1,0 +1,1 @@
+"""The SQL. Each operation is one synchronous function of a transaction."""
