@@ -1,0 +1,78 @@
+"""Perdure runs LLM agents so that they finish."""
+
+from perdure.agent.agent import Agent
+from perdure.agent.hooks import ToolRequest
+from perdure.agent.tools import Tool, tool
+from perdure.core.errors import (
+    Abort,
+    Conflict,
+    Denied,
+    Expired,
+    Forbidden,
+    LimitExceeded,
+    ModelError,
+    NotFound,
+    OutcomeUnknown,
+    PerdureError,
+    RunCancelled,
+    RunFailed,
+    RunWaiting,
+    StepFailed,
+    StoreError,
+    ToolError,
+    UsageError,
+)
+from perdure.core.events import Event
+from perdure.core.limits import Limits
+from perdure.core.messages import Media, Message, Text, Thinking, ToolCall, ToolResult
+from perdure.core.model import Model, ModelRequest, Reply
+from perdure.core.usage import Usage
+from perdure.engine.context import Context
+from perdure.engine.program import Program, Workflow, workflow
+from perdure.engine.run import Pending, Result, Run, RunInfo
+from perdure.engine.runtime import Runtime
+
+__all__ = [
+    "Abort",
+    "Agent",
+    "Conflict",
+    "Context",
+    "Denied",
+    "Event",
+    "Expired",
+    "Forbidden",
+    "LimitExceeded",
+    "Limits",
+    "Media",
+    "Message",
+    "Model",
+    "ModelError",
+    "ModelRequest",
+    "NotFound",
+    "OutcomeUnknown",
+    "Pending",
+    "PerdureError",
+    "Program",
+    "Reply",
+    "Result",
+    "Run",
+    "RunCancelled",
+    "RunFailed",
+    "RunInfo",
+    "RunWaiting",
+    "Runtime",
+    "StepFailed",
+    "StoreError",
+    "Text",
+    "Thinking",
+    "Tool",
+    "ToolCall",
+    "ToolError",
+    "ToolRequest",
+    "ToolResult",
+    "Usage",
+    "UsageError",
+    "Workflow",
+    "tool",
+    "workflow",
+]

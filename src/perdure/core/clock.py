@@ -3,17 +3,17 @@
 import time
 from collections.abc import Callable
 
-_fixed: float | None = None
+fixed: float | None = None
 watchers: set[Callable[[], None]] = set()
 
 
 def now() -> float:
-    return time.time() if _fixed is None else _fixed
+    return time.time() if fixed is None else fixed
 
 
 def fix(timestamp: float | None) -> None:
     """Stop the clock at `timestamp`, or with None let it run, and wake whoever waits on a timer."""
-    global _fixed
-    _fixed = timestamp
+    global fixed
+    fixed = timestamp
     for watcher in list(watchers):
         watcher()

@@ -20,6 +20,4 @@ def check_name(what: str, name: object) -> str:
     """Return `name` if every database stores it unchanged. Repairing one could merge two owners."""
     if isinstance(name, str) and 0 < len(name) <= NAME_CHARS and name.isprintable():
         return name
-    raise UsageError(
-        f"The {what} must be a string of 1 to {NAME_CHARS} printable characters, not {name!r:.80}."
-    )
+    raise UsageError(f"The {what} must be a string of 1 to {NAME_CHARS} printable characters, not {name!r:.80}.")

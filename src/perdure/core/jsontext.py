@@ -35,9 +35,7 @@ def plain(value: Any, what: str = "value") -> Any:
         try:
             encoded = to_json(value, inf_nan_mode="strings", by_alias=True)
         except ValueError:
-            encoded = to_json(
-                _scrub(to_jsonable_python(_scrub(value), by_alias=True)), inf_nan_mode="strings"
-            )
+            encoded = to_json(_scrub(to_jsonable_python(_scrub(value), by_alias=True)), inf_nan_mode="strings")
         copy = from_json(encoded)
     except (ValueError, RecursionError) as error:
         if isinstance(error, RecursionError) or "depth" in str(error) or "recursion" in str(error):

@@ -57,9 +57,7 @@ class Media:
     def from_path(cls, path: str | Path) -> "Media":
         media_type = mimetypes.guess_type(path)[0]
         if not media_type:
-            raise UsageError(
-                f"The type of {str(path)!r} is unknown. Use Media.from_bytes(content, media_type)."
-            )
+            raise UsageError(f"The type of {str(path)!r} is unknown. Use Media.from_bytes(content, media_type).")
         return cls.from_bytes(Path(path).read_bytes(), media_type, Path(path).name)
 
 

@@ -1,0 +1,121 @@
+"""An agent's definition. It holds no state of any run, so one object serves every user."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
+from typing import Any, Generic, Literal, Unpack
+
+from typing_extensions import TypeVar
+
+from perdure.agent.hooks import Hooks
+from perdure.agent.loop import Loop
+from perdure.agent.output import output_for
+from perdure.agent.tools import Approval, Source, Tool, Toolbox, check_approval, expand
+from perdure.core.errors import UsageError
+from perdure.core.events import Event
+from perdure.core.ids import check_name
+from perdure.core.jsontext import clean, plain
+from perdure.core.model import Model
+from perdure.engine import direct
+from perdure.engine.context import Context
+from perdure.engine.program import Program
+from perdure.engine.run import Result
+from perdure.engine.threads import block_on
+
+T = TypeVar("T", default=str)
+Access = Literal["operators", "users", "anyone"] | Callable[..., bool | Awaitable[bool]]
+
+
+class Agent(Generic[T]):
+    """A model with instructions and tools.
+
+    Args:
+        model: `provider:name` or a model object. The default is `PERDURE_MODEL`.
+        description: What it is for, as told to people and to agents that have it as a tool.
+        instructions: Text, or a function of the context that is called before each model call.
+        tools: Functions, toolsets, agents and workflows; or a function of the context that gives each round's.
+        output: Any type that Pydantic validates.
+        approval: What every tool call needs, on top of what its tool asks for.
+        settings: For each model call, such as `temperature` or `max_tokens`.
+        max_rounds: Rounds of tool calls in one run.
+        max_repairs: How often the model may correct an answer that does not fit `output`.
+    """
+
+    def __init__(
+        self,
+        name: str = "agent",
+        *,
+        model: str | Model | None = None,
+        description: str = "",
+        instructions: str | Callable[[Context], str | Awaitable[str]] = "",
+        tools: Iterable[Any] | Source = (),
+        output: type[T] | Any = str,
+        hooks: Iterable[object] = (),
+        approval: Approval = False,
+        settings: Mapping[str, Any] | None = None,
+        max_rounds: int = 50,
+        max_repairs: int = 2,
+        access: Access = "operators",
+    ) -> None:
+        self.name, self.model, self.description = check_name("agent's name", name), model, description
+        if not isinstance(instructions, str) and not callable(instructions):
+            raise UsageError("`instructions` must be a string, or a function of the context that returns one.")
+        if access not in ("operators", "users", "anyone") and not callable(access):
+            raise UsageError(f"`access` must be 'operators', 'users', 'anyone' or a function, not {access!r}.")
+        if isinstance(tools, Tool | str) or not (callable(tools) or isinstance(tools, Iterable)):
+            raise UsageError("`tools` must be a list, as in tools=[forecast].")
+        check_approval(approval)
+        self.instructions = clean(instructions) if isinstance(instructions, str) else instructions
+        self.approval, self.access, self.settings = approval, access, dict(settings or {})
+        self.max_rounds, self.max_repairs = max_rounds, max_repairs
+        found = [tools] if callable(tools) else list(expand(tools))
+        self.toolbox = Toolbox(tool for tool in found if isinstance(tool, Tool))
+        self.sources: list[Source] = [source for source in found if not isinstance(source, Tool)]
+        self.output, self.hooks = output_for(output), Hooks(hooks)
+        self._program = _AgentProgram(self)
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.name}>"
+
+    @property
+    def program(self) -> Program:
+        """The agent as the engine runs it."""
+        return self._program
+
+    async def run(self, input: Any, **options: Unpack[direct.Options]) -> Result[T]:
+        """Run in memory and return the result. For a run that survives this process, use a `Runtime`."""
+        return await direct.run(self._program, input, options)
+
+    def run_sync(self, input: Any, **options: Unpack[direct.Options]) -> Result[T]:
+        caller = direct.caller()
+        return block_on(self.run(input, **options), caller.worker.loop if caller else None)
+
+    def stream(self, input: Any, **options: Unpack[direct.Options]) -> AsyncGenerator[Event, None]:
+        """Run in memory and yield the events. Nobody else can reach the run, so closing this stops it."""
+        return self.partials(direct.stream(self._program, input, options))
+
+    def partials(self, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
+        """Add `output.partial` events to those of a durable run, as `stream` does."""
+        return self.output.with_partials(events) if self.output else events
+
+
+class _AgentProgram:
+    def __init__(self, agent: Agent[Any]) -> None:
+        self._agent, self.name, self.observers = agent, agent.name, agent.hooks.at["on_event"]
+
+    async def run(self, ctx: Context, input: Any) -> Any:
+        return await Loop(self._agent, ctx).run()
+
+    def related(self) -> list[Program]:
+        return [tool.program for tool in self._agent.toolbox.tools if tool.program]
+
+    def check_input(self, input: Any) -> None:
+        if input is None or (isinstance(input, str) and not input.strip()):
+            raise UsageError(f"Agent {self.name!r} was given an empty message.", code="bad_input")
+
+    def redact(self, content: Any) -> Any:
+        for redact in self._agent.hooks.at["redact"]:
+            content = plain(redact(content))
+        return content
+
+    def read_output(self, completed: dict[str, Any]) -> Any:
+        output = self._agent.output
+        return output.read(completed.get("said", completed["output"])) if output else plain(completed["output"])

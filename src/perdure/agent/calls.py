@@ -1,0 +1,254 @@
+"""One tool call, from the model's request to its recorded result. No call is run twice behind anyone's back.
+
+The order is: validate, hooks, approval, the calls it must follow, commit `tool.started`, the body.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from perdure.agent.hooks import ToolRequest, through
+from perdure.agent.tools import Approval, Needs
+from perdure.core.errors import Abort, Denied, OutcomeUnknown, ToolError, UsageError
+from perdure.core.events import UNKNOWN_RESULT
+from perdure.core.failures import describe
+from perdure.core.history import call_digest
+from perdure.core.jsontext import clean, plain
+from perdure.core.messages import ToolCall, content_to_json
+from perdure.engine import steps
+from perdure.engine.branch import FAILURES, is_interruption
+from perdure.engine.children import child_report, enlist, new_child, start_child
+from perdure.engine.context import Context
+from perdure.engine.journal import log
+from perdure.engine.program import Program, Workflow
+from perdure.engine.threads import invoke
+
+if TYPE_CHECKING:
+    from perdure.agent.loop import Loop
+
+_REPEAT = "An earlier call with these arguments was cut off, and may have taken effect."
+
+
+class _Edited(BaseException):
+    """An operator changed the arguments, so the call starts again. Hooks must not catch this."""
+
+
+class Call:
+    def __init__(self, loop: "Loop", call: ToolCall, follows: Sequence[str] = ()) -> None:
+        self._loop, self._attempt, self._call, self._follows = loop, loop.attempt, call, follows
+        self._id = call.call_id
+        self._ctx = Context(loop.attempt, call.call_id, call.name)
+        self._starts = len(loop.transcript.starts.get(call.call_id, ()))
+        self._in_doubt = False
+        """Whether the tool has started, is not safe to repeat, and has not been seen to end."""
+        self._entered = self._returned = False
+        self._arguments = call.arguments
+        self._child = loop.attempt.journal.find("child.started", call.call_id)
+        self._approval_id = call.call_id
+
+    async def run(self) -> None:
+        try:
+            try:
+                outcome = {"outcome": "ok", "result": self._stored(await self._attempt_call())}
+                self._attempt.state.save()
+            except FAILURES as error:  # the boundary around a tool and its hooks
+                if is_interruption(error):
+                    raise
+                self._attempt.state.save_if_possible()
+                outcome = self._failure(error)
+                if isinstance(error, Abort):
+                    self._loop.complete(self._call, outcome)
+                    raise
+            self._loop.complete(self._call, outcome)
+        finally:
+            if self._entered:
+                self._attempt.leave()
+
+    async def _attempt_call(self) -> Any:
+        call, tool = self._call, self._loop.toolbox.find(self._call.name)
+        if self._starts and not self._child and not (tool and tool.idempotent):
+            self._in_doubt = True
+            if not tool or tool.on_unknown == "tell":
+                raise OutcomeUnknown(UNKNOWN_RESULT)
+            # A new id, so that a late click on the first approval cannot release the second run.
+            self._approval_id = f"{self._id}-{self._starts + 1}"
+        if call.problem:
+            raise ToolError(call.problem)
+        if not tool:
+            if self._child:
+                return await self._await_child()
+            names = ", ".join(tool.name for tool in self._loop.toolbox.tools) or "none"
+            raise ToolError(f"There is no tool named {call.name!r}. The tools are: {names}.")
+        self._tool = tool
+        try:
+            return await self._through_hooks()
+        except _Edited:
+            return await self._through_hooks()
+
+    async def _through_hooks(self) -> Any:
+        self._bind(self._edited(self._approval_id, self._edited(self._id, self._call.arguments)))
+        self._seen_edit = self._edited(self._approval_id, None)
+        arounds = self._loop.hooks.at["around_tool"]
+        request = ToolRequest(
+            self._id, self._tool.name, plain(self._arguments) if arounds else self._arguments, self._tool
+        )
+        return await through(arounds, self._ctx, request, self._proceed)
+
+    def _edited(self, approval_id: str, otherwise: Any) -> Any:
+        decided = self._attempt.journal.find("approval.decided", approval_id)
+        return decided.data.get("arguments", otherwise) if decided else otherwise
+
+    def _bind(self, given: dict[str, Any]) -> None:
+        self._given, self._keywords = given, self._tool.bind(given)
+        try:
+            self._arguments = plain(self._keywords, "arguments")
+        except UsageError:  # a validator made something that is not JSON
+            self._arguments = given
+
+    async def _proceed(self, request: ToolRequest) -> Any:
+        if self._in_doubt and self._entered:  # a hook tries again after a timeout
+            raise OutcomeUnknown(UNKNOWN_RESULT)
+        if self._child:
+            return await self._await_child()
+        if request.arguments != self._arguments:
+            self._bind(plain(request.arguments, "arguments"))
+        await self._get_approval(request)
+        for earlier in self._follows:
+            await self._attempt.wait("tool.completed", earlier)
+        if self._tool.program:
+            return await self._start_child(self._tool.program)
+        async with self._loop.parallel_calls:
+            if not self._entered:
+                await self._attempt.enter()
+                self._entered = True
+            self._record_start()
+            # Commit first: after a crash, this event is the only sign that the tool may have run.
+            await self._attempt.commit()
+            return await self._run_body()
+
+    def _record_start(self) -> None:
+        self._attempt.record(
+            "tool.started", {"call_id": self._id, "name": self._tool.name, "arguments": self._arguments}
+        )
+
+    # Approval
+
+    async def _get_approval(self, request: ToolRequest) -> None:
+        attempt = self._attempt
+        asked = attempt.journal.find("approval.requested", self._approval_id)
+        data = asked.data if asked else await self._approval_needed(request)
+        if not data:
+            return
+        decision = await steps.request(
+            attempt, "approval.requested", self._approval_id, data, attempt.limits.person_seconds
+        )
+        if not decision["approved"]:
+            why = f" The reason: {decision['reason']}" if decision.get("reason") else ""
+            raise Denied(f"This call was not approved, and did not run.{why}")
+        if "arguments" in decision:
+            if self._seen_edit is None:
+                raise _Edited
+        elif data["arguments"] != self._arguments:  # hooks or defaults changed since: run what was approved
+            self._bind(data["arguments"])
+
+    async def _approval_needed(self, request: ToolRequest) -> dict[str, Any] | None:
+        tool, reason = self._tool, request.reason
+        demands = [
+            await self._demand(rule) for rule in (tool.approval, self._loop.agent.approval, request.approval) if rule
+        ]
+        unknown = self._loop.transcript.unknown
+        if self._in_doubt:
+            demands, reason = (
+                [True],
+                "This call was cut off, and may have taken effect. Approving runs it again.",
+            )
+        elif unknown and not tool.idempotent:
+            digests = {call_digest(tool.name, arguments) for arguments in (self._arguments, self._given)}
+            if doubts := [unknown[digest] for digest in digests if digest in unknown]:
+                if any(doubts) and not any(demands):
+                    raise Denied(f"{_REPEAT} It was not run again. Check by other means, or tell the user.")
+                demands, reason = [*demands, "user"], _REPEAT
+        if not any(demands):
+            return None
+        needs = "operator" if True in demands else "user"
+        data = {"call_id": self._approval_id, "name": tool.name, "arguments": self._arguments, "needs": needs}
+        return data | {"reason": clean(reason)} if reason else data
+
+    async def _demand(self, rule: Approval) -> Needs:
+        needs = await invoke(rule, self._ctx, plain(self._arguments)) if callable(rule) else rule
+        return "user" if needs == "user" else bool(needs)
+
+    # The body
+
+    async def _run_body(self) -> Any:
+        tool = self._tool
+        keywords = self._keywords | {tool.signature.context: self._ctx} if tool.signature.context else self._keywords
+        seconds = tool.timeout or self._attempt.limits.tool_seconds
+        for tried in range(tool.retries + 1):
+            if tried:
+                await asyncio.sleep(min(0.1 * 2 ** (tried - 1), 5))
+            self._in_doubt, timer = not tool.idempotent, asyncio.timeout(seconds)
+            try:
+                async with timer:
+                    result = await invoke(tool.function, **keywords)
+            except (Exception, SystemExit) as error:
+                if timer.expired() and self._in_doubt:  # a thread cannot be stopped, nor a request unsent
+                    raise OutcomeUnknown(UNKNOWN_RESULT) from None
+                self._in_doubt = False
+                if tried < tool.retries and not isinstance(error, ToolError | Abort):
+                    continue
+                if timer.expired():
+                    raise ToolError(f"The tool did not finish within {seconds:g} seconds.") from None
+                raise
+            self._in_doubt, self._returned = False, True
+            return result
+        raise AssertionError("unreachable")
+
+    async def _start_child(self, program: Program) -> Any:
+        attempt = self._attempt
+        name = await enlist(attempt, program)
+        input = program.input_for(self._given) if isinstance(program, Workflow) else self._arguments["input"]
+        child = new_child(attempt, self._id, name, {"input": attempt.scope.first_input(name, input)})
+        await attempt.enter()
+        attempt.leave()
+        self._record_start()
+        self._child = await start_child(attempt, child)
+        return await self._await_child()
+
+    async def _await_child(self) -> Any:
+        assert self._child
+        report = await child_report(self._attempt, self._child)
+        if report["status"] == "completed":
+            return plain(report["output"])
+        if report["status"] == "cancelled":
+            raise ToolError("The task was cancelled.")
+        error = report["error"]
+        if error["code"] == OutcomeUnknown.code:
+            raise OutcomeUnknown(UNKNOWN_RESULT)
+        raise ToolError(error["message"] if error["code"] == ToolError.code else f"The task failed ({error['code']}).")
+
+    # The result
+
+    def _stored(self, result: Any) -> Any:
+        try:
+            return plain(content_to_json(result), "result")
+        except UsageError as error:
+            log.warning("Tool %r: %s", self._call.name, error)
+            raise ToolError(
+                f"The tool ran, but its result, a {type(result).__name__}, is not JSON. Do not call it again."
+            ) from None
+
+    def _failure(self, error: BaseException) -> dict[str, Any]:
+        if self._in_doubt or isinstance(error, OutcomeUnknown):
+            return {"outcome": "unknown", "result": UNKNOWN_RESULT}
+        if isinstance(error, ToolError):
+            return {
+                "outcome": "denied" if isinstance(error, Denied) else "error",
+                "result": clean(str(error)),
+            }
+        failure = describe(error)
+        if not isinstance(error, Abort):
+            log.warning("Tool %r failed.\n%s", self._call.name, failure.get("traceback", failure["message"]))
+        # The text of an unexpected exception may hold anything, so the model gets only its type.
+        said = "The tool ran, but its result was withheld" if self._returned else "The tool failed"
+        return {"outcome": "error", "result": f"{said} ({failure['type']}).", "error": failure}

@@ -1,0 +1,57 @@
+"""The five points at which a hook can step in. The first hook listed is the outermost."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from perdure.agent.tools import Needs, Tool
+from perdure.core.errors import UsageError
+from perdure.engine.context import Context
+
+POINTS = ("before_run", "after_run", "around_model", "around_tool", "on_event", "redact")
+
+
+@dataclass(slots=True)
+class ToolRequest:
+    """One tool call, after validation. A hook changes it with `dataclasses.replace`."""
+
+    call_id: str
+    name: str
+    arguments: dict[str, Any]
+    """As JSON, with types coerced and defaults filled in. Changed ones are validated again."""
+    tool: Tool
+    approval: Needs = False
+    """What hooks demand. It adds to what the tool and the agent demand, and cannot lessen that."""
+    reason: str | None = None
+    """Why, for the person who is asked."""
+
+
+class Hooks:
+    """The methods of some hooks, by point."""
+
+    def __init__(self, hooks: Iterable[object]) -> None:
+        self.at: dict[str, list[Callable[..., Any]]] = {point: [] for point in POINTS}
+        for hook in hooks:
+            methods = {point: method for point in POINTS if (method := getattr(hook, point, None))}
+            if not methods or isinstance(hook, type):
+                raise UsageError(f"{hook!r} is not a hook. Give an object with any of {', '.join(POINTS)}.")
+            for point, method in methods.items():
+                if point.startswith("around_") and not inspect.iscoroutinefunction(method):
+                    raise UsageError(
+                        f"{point} of {type(hook).__name__} must be `async def`, so that it can await proceed."
+                    )
+                self.at[point].append(method)
+
+
+def through(
+    arounds: Sequence[Callable[..., Awaitable[Any]]],
+    ctx: Context,
+    request: Any,
+    last: Callable[[Any], Awaitable[Any]],
+    index: int = 0,
+) -> Awaitable[Any]:
+    """Pass a request through `around_` methods and on to `last`."""
+    if index == len(arounds):
+        return last(request)
+    return arounds[index](ctx, request, lambda request=request: through(arounds, ctx, request, last, index + 1))

@@ -1,0 +1,239 @@
+"""The agent loop. It decides what to do next from its journal alone, so resuming is the same as going on."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from perdure import models
+from perdure.agent.calls import Call
+from perdure.agent.replies import Exchange, back_off
+from perdure.agent.tools import Tool, Toolbox, expand
+from perdure.core.errors import PerdureError, ToolError
+from perdure.core.events import Event
+from perdure.core.history import READ_RESULT, Transcript, page_of, result_content
+from perdure.core.jsontext import clean, plain
+from perdure.core.messages import Message, ToolCall, content_to_json
+from perdure.engine import steps
+from perdure.engine.branch import Raised, current_step
+from perdure.engine.context import Context
+from perdure.engine.journal import persist
+from perdure.engine.threads import invoke
+from perdure.store import leases, reads
+
+if TYPE_CHECKING:
+    from perdure.agent.agent import Agent
+
+_STUCK = "This call has now given the same result three times in a row. Unless you are waiting for a change, move on."
+_SMALL_RESULT_CHARS = 1_000
+
+
+class LoopContext(Context):
+    """What `around_model` hooks are given."""
+
+    loop: "Loop"
+    heard = 0
+    """How many waiting messages the request holds."""
+
+    @property
+    def messages(self) -> list[Message]:
+        """The history that this request was made from, before any hook changed it."""
+        transcript = self.loop.transcript
+        return transcript.prompt()[: len(transcript.messages) + self.heard]
+
+    def compact(self, messages: list[Message]) -> None:
+        """From now on, give the model these in place of `self.messages`. The journal keeps the originals."""
+        unknown = list(self.loop.transcript.unknown)
+        data = {
+            "messages": plain([message.to_json() for message in messages]),
+            "heard": self.heard,
+            "unknown": unknown,
+        }
+        self.attempt.record("context.compacted", data, partial(leases.mark_checkpoint, run_id=self.run_id))
+        self.heard = 0
+        self.loop.catch_up()
+
+
+class Loop:
+    """One attempt at an agent's run."""
+
+    def __init__(self, agent: "Agent[Any]", ctx: Context) -> None:
+        self.agent, self.hooks, self.attempt = agent, agent.hooks, ctx.attempt
+        self.around_model = self.hooks.at["around_model"]
+        self.ctx = LoopContext(ctx.attempt)
+        self.ctx.loop = self
+        self.transcript = Transcript(checked_only=bool(self.hooks.at["before_run"]))
+        self.toolbox = agent.toolbox
+        self.parallel_calls = asyncio.Semaphore(self.attempt.limits.parallel_calls)
+        self.failures: list[Event] = []
+        """The model calls that have failed since the last reply."""
+        self._folded = self._rounds = self._repairs = self._replies = 0
+        self._configured: dict[str, Any] = {}
+        self._tools_are_fresh = False
+
+    async def run(self) -> Any:
+        attempt, transcript = self.attempt, self.transcript
+        current_step.set("agent")
+        attempt.state.restore()
+        if (run := attempt.run).conversation and run.turn:
+            read = partial(attempt.worker.db.read, reads.history, run.tenant, run.user_id, run.conversation, run.turn)
+            for event in await persist(read):
+                transcript.apply(event)
+        while True:
+            self.catch_up()
+            self._check_bounds()
+            if transcript.calls:
+                await self._call_tools()
+            elif self.hooks.at["before_run"] and (new := [m for m in transcript.inbox if not m.checked]):
+                await self._hook_step("before_run", new[0].step, new[0].content, content_to_json)
+            elif transcript.inbox or not transcript.answer:
+                await self._ask_model()
+            else:
+                output = await self._finish(transcript.answer)
+                self.catch_up()
+                if not transcript.inbox:  # a message may have come while the hooks ran
+                    return output
+
+    def catch_up(self) -> None:
+        events = self.attempt.journal.events
+        inherited = self.attempt.queued.get("inherited", 0)  # a retry or a fork starts its counts afresh
+        for event in events[self._folded :]:
+            self.transcript.apply(event)
+            own = (event.seq or 0) > inherited
+            if event.type == "model.completed":
+                self.failures, self._replies = [], self._replies + 1
+                self._repairs += own and "feedback" in event.data
+                self._rounds += own and (bool(self.transcript.calls) or event.data["stop"] == "paused")
+            elif event.type == "model.failed" and own:
+                self.failures.append(event)
+            elif event.type == "agent.configured":
+                self._configured = event.data
+        self._folded = len(events)
+
+    def _check_bounds(self) -> None:
+        agent = self.agent
+        if self._rounds > agent.max_rounds:
+            raise PerdureError(
+                f"The model still wants tools after {agent.max_rounds} rounds. Raise max_rounds, or narrow the task.",
+                code="max_rounds",
+            )
+        if self._repairs > agent.max_repairs:
+            raise PerdureError(
+                f"The model gave no valid output in {self._repairs} tries. {self.transcript.messages[-1].text}",
+                code="invalid_output",
+            )
+
+    async def _ask_model(self) -> None:
+        if self.failures:
+            await back_off(self, self.failures[-1])
+        await self._find_tools()
+        instructions = self.agent.instructions
+        if not isinstance(instructions, str):
+            instructions = clean(await invoke(instructions, self.ctx) or "")
+        configured = {"instructions": instructions, "tools": self.toolbox.described}
+        if configured != self._configured:
+            self.attempt.record("agent.configured", configured)
+        await Exchange(self).run(instructions)
+
+    async def _find_tools(self) -> None:
+        self._tools_are_fresh = True
+        if not self.agent.sources and not self.transcript.overflow:
+            return
+        tools, sources = list(self.agent.toolbox.tools), list(self.agent.sources)
+        while sources:
+            for found in expand(await invoke(sources.pop(0), self.ctx) or ()):
+                tools.append(found) if isinstance(found, Tool) else sources.append(found)
+        if self.transcript.overflow and all(tool.name != READ_RESULT for tool in tools):
+            tools.append(Tool(self._read_result, name=READ_RESULT, idempotent=True))
+        self.toolbox = Toolbox(tools)
+
+    async def _call_tools(self) -> None:
+        if not self._tools_are_fresh:
+            await self._find_tools()
+        calls: list[Callable[[], Awaitable[None]]] = []
+        barrier: list[str] = []
+        earlier: list[str] = []
+        for call_id, call in self.transcript.calls.items():
+            tool = self.toolbox.find(call.name)
+            sequential = bool(tool and tool.sequential)
+            if call_id not in self.transcript.results:
+                calls.append(Call(self, call, list(earlier if sequential else barrier)).run)
+            earlier.append(call_id)
+            if sequential:  # all of them: a barrier that was refused ends without waiting for those before it
+                barrier = list(earlier)
+        if len(calls) == 1:
+            await calls[0]()
+            return
+        for result in await self.attempt.gather(calls):
+            if isinstance(result, Raised):
+                raise result.error
+
+    def complete(self, call: ToolCall, outcome: dict[str, Any]) -> None:
+        """Record a call's result, with what the model should know besides."""
+        data = {"call_id": call.call_id, **outcome}
+        size = len(result_content(outcome["result"])[0])
+        if size > _SMALL_RESULT_CHARS and size > (shown := self._result_chars()) and call.name != READ_RESULT:
+            data["shown"] = shown
+        if self._is_stuck(call, outcome["result"]):
+            data["note"] = _STUCK
+        self.attempt.record("tool.completed", data)
+
+    def _is_stuck(self, call: ToolCall, result: Any) -> bool:
+        """Whether the two rounds before this one each had the same call with the same result."""
+        text, rounds = result_content(result)[0], 0
+        messages = self.transcript.messages
+        for index in len(messages) - 3, len(messages) - 5:
+            if index < 0 or messages[index + 1].role != "tool":
+                return False
+            pairs = zip(messages[index].calls, messages[index + 1].results, strict=False)
+            rounds += any(
+                c.arguments == call.arguments and c.name == call.name and r.text.removesuffix(f"\n\n{_STUCK}") == text
+                for c, r in pairs
+            )
+            if not rounds:
+                return False
+        return rounds == 2
+
+    def _result_chars(self) -> int:
+        """A quarter of the model's window, at about four characters a token, if that is under the limit."""
+        window = models.context_window(models.resolve(self.attempt.queued.get("model") or self.agent.model))
+        return min(self.attempt.limits.tool_result_chars, window or self.attempt.limits.tool_result_chars)
+
+    async def _read_result(self, call_id: str, offset: int = 0) -> str:
+        """Read on in a tool result that was too long to show whole."""
+        if call_id not in self.transcript.overflow:
+            raise ToolError(f"Only these results have more to read: {', '.join(self.transcript.overflow)}.")
+        return page_of(call_id, self.transcript.overflow[call_id], max(offset, 0), self._result_chars())
+
+    async def _finish(self, answer: Message) -> Any:
+        output = self.agent.output
+        said = output.extract(answer.text) if output else answer.text
+        value = output.read(said) if output else said
+        stored = output.dump(value) if output else value
+        if self.hooks.at["after_run"]:
+            changed = await self._hook_step(
+                "after_run", f"after_run#{self._replies}", value, output.dump if output else plain
+            )
+            if changed != stored:
+                return changed
+        # The caller's value is validated from the model's own JSON, so that no validator applies twice.
+        self.attempt.ending = {} if said == stored else {"said": said}
+        return stored
+
+    async def _hook_step(self, point: str, key: str, value: Any, dump: Callable[[Any], Any]) -> Any:
+        """Pass a value through the hooks of a point, once. One that returns None leaves it as it is."""
+        methods = self.hooks.at[point]
+
+        async def apply() -> Any:
+            result = plain(value) if point == "before_run" else value
+            for method in methods if point == "before_run" else reversed(methods):
+                changed = await invoke(method, self.ctx, result)
+                result = result if changed is None else changed
+            return plain(dump(result))
+
+        journal = self.attempt.journal
+        ended = journal.find("step.completed", key) or journal.find("step.failed", key)
+        ended = ended or await steps.perform(self.attempt, {"key": key, "name": point}, apply)
+        if ended.type == "step.failed":
+            raise steps.blame(PerdureError(ended.data["error"]["message"], code=ended.data["error"]["code"]), key)
+        return ended.data["result"]

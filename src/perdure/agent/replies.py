@@ -1,0 +1,147 @@
+"""One model call, from the request to its recorded reply or failure. Only a whole answer counts as one."""
+
+import asyncio
+import random
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from perdure import models
+from perdure.agent.hooks import through
+from perdure.core import clock
+from perdure.core.errors import ModelError, UsageError
+from perdure.core.events import Event
+from perdure.core.failures import describe
+from perdure.core.history import repair
+from perdure.core.jsontext import plain
+from perdure.core.messages import Message
+from perdure.core.model import ModelRequest, Reply
+from perdure.core.usage import Usage
+
+if TYPE_CHECKING:
+    from perdure.agent.loop import Loop
+
+_BAD_REPLIES = 3
+_PARK_SECONDS = 5
+"""A longer wait between tries frees the worker."""
+_HINT_SECONDS = 120
+"""A provider's `Retry-After` is obeyed up to here even when somebody is waiting."""
+_CUT_OFF = "The reply reached its token limit inside this call, so it did not run. Call it with shorter arguments."
+
+
+class Exchange:
+    def __init__(self, loop: "Loop") -> None:
+        self._loop, self._attempt = loop, loop.attempt
+        self._usage: Usage | None = None
+        self._model = ""
+
+    async def run(self, instructions: str) -> None:
+        loop, attempt = self._loop, self._attempt
+        agent, transcript = loop.agent, loop.transcript
+        self._messages = transcript.prompt()
+        self._count = len(self._messages)
+        heard = len(transcript.inbox)
+        if loop.failures and (last := loop.failures[-1].data["error"])["code"] == "bad_reply":
+            self._messages.append(Message.user(f"Your last reply could not be used: {last['message']} Try again."))
+        model = models.resolve(attempt.queued.get("model") or agent.model)
+        output = agent.output.spec if agent.output else None
+        request = ModelRequest(
+            model, self._messages, instructions, loop.toolbox.specs, output, agent.settings, attempt.show
+        )
+        self._model = model.name
+        loop.ctx.heard = heard
+
+        await attempt.enter(abandonable=True)
+        began = attempt.worker.loop.time()
+        try:
+            try:
+                reply = await through(loop.around_model, loop.ctx, request, self._respond)
+                data = self._judge(reply)
+                attempt.state.save()
+            except Exception as error:
+                self._record_failure(error, began)
+                return
+            attempt.record("model.completed", data | {"heard": loop.ctx.heard} | self._account(began))
+        finally:
+            attempt.leave(abandonable=True)
+
+    async def _respond(self, request: ModelRequest) -> Reply:
+        attempt = self._attempt
+        if request.messages is not self._messages or len(request.messages) < self._count:
+            request = replace(request, messages=repair(request.messages))
+        if isinstance(request.model, str):
+            request = replace(request, model=models.resolve(request.model))
+        if attempt.journal.draft:  # a hook is calling again
+            request.on_delta("text.reset", "")
+        self._model = request.model.name
+        reply = await request.model.respond(request)
+        # Counted here, so that a reply which a hook throws away is still paid for.
+        attempt.journal.usage = attempt.journal.usage.plus(reply.usage)
+        self._usage = self._usage.plus(reply.usage) if self._usage else reply.usage
+        self._model = reply.message.model or self._model
+        return reply
+
+    def _judge(self, reply: Reply) -> dict[str, Any]:
+        """The data of `model.completed`. Raises if the reply is neither an answer nor a step towards one."""
+        if not isinstance(reply, Reply):
+            raise UsageError(f"An around_model hook returned {type(reply).__name__}. Return what proceed() gave.")
+        message, output = reply.message, self._loop.agent.output
+        calls = message.calls
+        if reply.stop == "refused":
+            raise ModelError(f"The model refused: {message.text or 'it gave no reason.'}", code="refused")
+        if reply.stop == "length" and not calls:
+            raise ModelError(
+                "The reply reached the model's token limit before it was complete. Raise `max_tokens`.",
+                code="output_limit",
+            )
+        stored = plain(message.to_json(), "reply")
+        data: dict[str, Any] = {"message": stored, "stop": reply.stop}
+        if calls:
+            parts = [part for part in stored["parts"] if part["type"] == "tool_call"]
+            for part in parts:
+                if tool := self._loop.toolbox.find(part["name"]):
+                    part["name"] = tool.name
+            if reply.stop == "length":
+                parts[-1]["problem"] = _CUT_OFF
+        elif reply.stop == "end":
+            if not (text := message.text).strip():
+                raise ModelError("It was empty.", code="bad_reply")
+            try:
+                if output:
+                    output.extract(text)
+            except ValueError as problem:
+                data["feedback"] = f"That answer is not valid: {problem}. Reply with the corrected JSON alone."
+        return data
+
+    def _account(self, began: float) -> dict[str, Any]:
+        seconds = round(self._attempt.worker.loop.time() - began, 4)
+        return {"model": self._model, "usage": (self._usage or Usage())._asdict(), "seconds": seconds}
+
+    def _record_failure(self, error: Exception, began: float) -> None:
+        data = {"error": describe(error), **self._account(began)}
+        delay = self._retry_delay(error) if isinstance(error, ModelError) and error.retryable else None
+        if delay is not None:
+            data["retry_at"] = clock.now() + delay
+        self._attempt.state.save_if_possible()
+        self._attempt.record("model.failed", data)
+        if delay is None:
+            raise error
+
+    def _retry_delay(self, error: ModelError) -> float | None:
+        failures, patience = self._loop.failures, self._attempt.limits.outage_seconds
+        if error.code == "bad_reply":
+            return 0 if sum(e.data["error"]["code"] == "bad_reply" for e in failures) + 1 < _BAD_REPLIES else None
+        # Waits are summed rather than read off the clock, so that a pause or a deploy uses up no tries.
+        waited = sum(e.data["retry_at"] - e.timestamp + e.data["seconds"] for e in failures if "retry_at" in e.data)
+        backoff = min(0.25 * 2 ** min(len(failures), 10), 60) * random.uniform(0.75, 1.25)
+        hint = error.retry_after_seconds
+        if waited >= patience or (hint or 0) > max(patience, _HINT_SECONDS):
+            return None
+        return backoff if hint is None else max(hint, min(backoff, 1))
+
+
+async def back_off(loop: "Loop", failed: Event) -> None:
+    until = failed.data.get("retry_at", 0)
+    if until - failed.timestamp > _PARK_SECONDS:
+        await loop.attempt.wait("model.completed", None, {"type": "model", "until": until}, until)
+    elif until > clock.now():
+        await asyncio.sleep(min(until - clock.now(), _PARK_SECONDS))

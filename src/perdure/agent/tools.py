@@ -1,0 +1,218 @@
+"""Tools, and the sets of them that an agent offers. Misuse raises here, when the agent is defined."""
+
+import copy
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from functools import cached_property
+from types import MethodType
+from typing import Any, Literal, TypedDict, Unpack, overload
+
+from pydantic import ValidationError
+
+from perdure.agent.schemas import Schema, checked_schema, describe_function, read_docstring, unstring
+from perdure.core.errors import ToolError, UsageError
+from perdure.core.ids import check_name
+from perdure.core.jsontext import plain
+from perdure.core.messages import wire_name
+from perdure.core.model import ToolSpec
+from perdure.engine.context import Context
+from perdure.engine.program import Program, Workflow, as_program
+from perdure.engine.signature import Signature, explain, signature_of, validate
+
+Needs = bool | Literal["user"]
+"""Whose approval a call needs: an operator's (True), its own user's, or nobody's."""
+Approval = Needs | Callable[[Context, dict[str, Any]], Needs | Awaitable[Needs]]
+
+
+class ToolOptions(TypedDict, total=False):
+    name: str
+    description: str
+    parameters: Schema
+    approval: Approval
+    idempotent: bool
+    sequential: bool
+    timeout: float
+    retries: int
+    on_unknown: Literal["tell", "ask"]
+
+
+def check_approval(approval: object) -> None:
+    if not (isinstance(approval, bool) or approval == "user" or callable(approval)):
+        raise UsageError(f"approval must be True, False, 'user' or a function of (ctx, arguments), not {approval!r}.")
+
+
+def _delegate(input: str) -> None:
+    """
+    Args:
+        input: The whole task. The agent sees nothing else of this conversation.
+    """
+
+
+class Tool:
+    """A function, an agent or a workflow that a model may call.
+
+    Args:
+        parameters: A JSON Schema, in place of the one made from the function's annotations.
+        approval: True for an operator's, "user" for the user's own consent, or a function that returns either.
+        idempotent: Safe to run twice. If it is cut off it runs again, with the same `ctx.idempotency_key`.
+        sequential: Runs after the calls before it in its round, and before those after it.
+        timeout: Seconds for one call. The default is `Limits.tool_seconds`.
+        retries: How often an idempotent tool is tried again after an unexpected exception or a timeout.
+        on_unknown: After a call was cut off, "tell" the model, or "ask" an operator whether to run it again.
+    """
+
+    def __init__(
+        self,
+        function: Any,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        parameters: Schema | None = None,
+        approval: Approval = False,
+        idempotent: bool = False,
+        sequential: bool = False,
+        timeout: float | None = None,
+        retries: int = 0,
+        on_unknown: Literal["tell", "ask"] = "tell",
+    ) -> None:
+        self.program: Program | None = None if callable(function) else as_program(function)
+        """Set if a call is a child run."""
+        self.function: Callable[..., Any] = function
+        if self.program:
+            self.function = function.function if isinstance(function, Workflow) else _delegate
+            name = name or self.program.name
+            if not isinstance(function, Workflow):
+                description = description or getattr(function, "description", "") or f"Give a task to {name}."
+        elif inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise UsageError(
+                f"Tool {function.__name__!r} is a generator. Return its result, and use ctx.emit for progress."
+            )
+        self.name = check_name("tool's name", name or getattr(function, "__name__", None) or self.signature.name)
+        self.approval, self.idempotent, self.sequential = approval, idempotent, sequential
+        self.timeout, self.retries, self.on_unknown = timeout, retries, on_unknown
+        self._description, self._problems = description, None
+        self._parameters = None
+        if parameters is not None:
+            self._parameters, self._problems = checked_schema(parameters, self.name)
+        check_approval(approval)
+        if self.name == "<lambda>":
+            raise UsageError("A lambda has no name for the model to call. Use Tool(function, name=...).")
+        if retries and not idempotent:
+            raise UsageError(
+                f"Tool {self.name!r} has retries but may not be safe to repeat. Set idempotent=True or drop retries."
+            )
+        if on_unknown not in ("tell", "ask") or retries < 0 or (timeout is not None and timeout <= 0):
+            raise UsageError(f"Tool {self.name!r} needs on_unknown 'tell' or 'ask', retries >= 0 and a timeout > 0.")
+        if self.program and (retries or timeout):
+            raise UsageError(f"Tool {self.name!r} is a child run, which may wait for days. Drop timeout and retries.")
+
+    def __repr__(self) -> str:
+        return f"<tool {self.name}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool":
+        if instance is None or self.program:
+            return self
+        bound = copy.copy(self)
+        bound.function = MethodType(self.function, instance)
+        for cached in "signature", "spec":
+            bound.__dict__.pop(cached, None)
+        return bound
+
+    @cached_property
+    def signature(self) -> Signature:
+        return signature_of(self.function)
+
+    @cached_property
+    def spec(self) -> ToolSpec:
+        signature = self.signature
+        if self._parameters is not None:
+            return ToolSpec(self.name, self._description or read_docstring(signature.doc)[0], self._parameters)
+        key = self.name, self._description
+        if key not in signature.derived:
+            description, parameters = describe_function(signature)
+            signature.derived[key] = ToolSpec(self.name, self._description or description, parameters)
+        spec: ToolSpec = signature.derived[key]
+        return spec
+
+    def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Validate a call's arguments and return them as the function takes them. Raises `ToolError`."""
+        try:
+            return self._bind(arguments)
+        except ToolError:
+            return self._bind(unstring(arguments, self.spec.parameters, self.spec.parameters))
+
+    def _bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        try:
+            if not self._problems:
+                return validate(self.signature.arguments, arguments)  # type: ignore[no-any-return]
+            if not (problems := self._problems(arguments)):
+                return plain(arguments)  # type: ignore[no-any-return]
+        except ValidationError as error:
+            problems = explain(error)
+        raise ToolError(f"The arguments are not valid: {problems}. Correct them and call again.")
+
+
+@overload
+def tool(function: Any, /, **options: Unpack[ToolOptions]) -> Tool: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Any], Tool]: ...
+def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
+    """Make a `Tool`, with its options. A function that needs no options is a tool as it stands."""
+    return Tool(function, **options) if function else lambda function: Tool(function, **options)
+
+
+Source = Callable[[Context], Any]
+"""A function of the context that gives the tools for the next round."""
+
+
+def expand(things: Iterable[Any]) -> Iterator[Tool | Source]:
+    """The tools among what was given to `tools=`, and the toolsets whose tools depend on the run."""
+    for thing in things:
+        if isinstance(thing, Tool):
+            yield thing
+        elif inspect.isroutine(thing) or isinstance(thing, Workflow) or hasattr(thing, "program"):
+            yield Tool(thing)
+        elif isinstance(thing, list | tuple):
+            yield from expand(thing)
+        elif isinstance(thing, type):
+            raise UsageError(f"{thing.__name__} is a class. Give `tools=` an instance of it.")
+        elif (members := getattr(thing, "tools", None)) is not None and not isinstance(members, Tool):
+            yield from [members] if callable(members) else expand(members)
+        elif methods := _tool_methods(thing):
+            yield from methods
+        elif callable(thing) or hasattr(thing, "run"):
+            yield Tool(thing)
+        else:
+            raise UsageError(f"{thing!r} is not a tool. Give a function, an agent, or an object with @tool methods.")
+
+
+def _tool_methods(thing: object) -> list[Tool]:
+    members = {name: value for owner in reversed(type(thing).__mro__) for name, value in vars(owner).items()}
+    return [value.__get__(thing) for value in members.values() if isinstance(value, Tool)]
+
+
+class Toolbox:
+    """The tools of one round, found by their own names or by the aliases that a provider was given."""
+
+    def __init__(self, tools: Iterable[Tool]) -> None:
+        self.tools = list(tools)
+        self.specs = [tool.spec for tool in self.tools]
+        self._by_alias: dict[str, Tool] = {}
+        for tool in self.tools:
+            alias = wire_name(tool.name)
+            if alias in self._by_alias:
+                raise UsageError(
+                    f"Tools {self._by_alias[alias].name!r} and {tool.name!r} would both be {alias!r} to the model. "
+                    "Rename one with tool(function, name=...)."
+                )
+            self._by_alias[alias] = tool
+
+    def find(self, name: str) -> Tool | None:
+        return self._by_alias.get(name) or self._by_alias.get(wire_name(name))
+
+    @cached_property
+    def described(self) -> list[dict[str, Any]]:
+        return [{"name": s.name, "description": s.description, "parameters": s.parameters} for s in self.specs]

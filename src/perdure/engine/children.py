@@ -1,0 +1,84 @@
+"""Child runs. A child is inserted in the transaction that stores its parent's `child.started`."""
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from perdure.core import clock
+from perdure.core.errors import LimitExceeded, RunCancelled, RunFailed, UsageError
+from perdure.core.events import Event
+from perdure.core.ids import run_id
+from perdure.engine.journal import persist
+from perdure.engine.program import HasProgram, Program, Scope, as_program, register
+from perdure.store import submissions, workers
+from perdure.store.leases import Claim
+from perdure.store.rows import RunRow
+from perdure.store.submissions import Submission
+
+if TYPE_CHECKING:
+    from perdure.engine.attempt import Attempt
+
+
+async def enlist(attempt: "Attempt", program: Program | HasProgram | str) -> str:
+    """Return a program's name, once it is sure that a worker will be able to run it."""
+    scope = attempt.scope
+    name = program if isinstance(program, str) else as_program(program).name
+    if not isinstance(program, str) and (scope.open or name in scope.programs):
+        register(scope.programs, [program])
+    if name not in scope.programs and (
+        attempt.run.held or name not in await persist(partial(attempt.worker.db.read, workers.programs))
+    ):
+        raise UsageError(f"No worker has the program {name!r}. Add it to the list given to Runtime.")
+    return name
+
+
+def new_child(attempt: "Attempt", key: str, name: str, queued: dict[str, Any], held: bool = False) -> Submission:
+    """A held child runs here and now, in its caller's slot. So do the children of such a run."""
+    parent, limit = attempt.run, attempt.limits.child_depth
+    if parent.depth >= limit:
+        raise LimitExceeded(f"Child runs are already {limit} deep. Flatten the work, or raise Limits.child_depth.")
+    child = RunRow(
+        run_id(),
+        name,
+        parent.root,
+        clock.now(),
+        parent.tenant,
+        parent.user_id,
+        parent.conversation,
+        parent=parent.id,
+        parent_key=key,
+        depth=parent.depth + 1,
+        held=int(held or parent.held),
+        queue=parent.queue,
+        priority=parent.priority,
+    )
+    if "metadata" in attempt.queued:
+        queued = {"metadata": attempt.queued["metadata"], **queued}
+    return Submission(child, queued, claimant=attempt.worker.claimant if child.held else None)
+
+
+async def start_child(attempt: "Attempt", submission: Submission, scope: Scope | None = None) -> Event:
+    """Returns `child.started`. `scope` is for a held child that does not share its parent's."""
+    child = submission.run
+    data = {"key": child.parent_key, "run": child.id, "program": child.program, "held": bool(child.held)}
+    started = attempt.record("child.started", data, partial(submissions.start_child, submission=submission))
+    if child.held:
+        await attempt.commit()
+        queued = Event(child.id, 1, "run.queued", child.created_at, submission.queued)
+        attempt.worker.launch(Claim(replace(child, status="running", epoch=1, seq=1), [queued]), scope or attempt.scope)
+    return started
+
+
+async def child_report(attempt: "Attempt", started: Event) -> dict[str, Any]:
+    """Wait for a child to end, and return the data of `child.completed`."""
+    what = {"type": "child", "run": started.data["run"]}
+    completed = await attempt.wait("child.completed", started.data["key"], what)
+    assert completed
+    return completed.data
+
+
+def raise_unless_completed(run: str, status: str, data: dict[str, Any]) -> None:
+    if status == "failed":
+        raise RunFailed(data["error"]["message"], code=data["error"]["code"], run=run)
+    if status == "cancelled":
+        raise RunCancelled(f"Run {run} was cancelled.")

@@ -1,0 +1,264 @@
+"""What a program, a tool and a hook are given. Steps are matched to the journal by key, not by position.
+
+Each durable method takes its key when it is called, not when it is awaited, so the order in which
+concurrent work happens to finish can never swap two results.
+"""
+
+import asyncio
+import uuid
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from perdure.core import clock
+from perdure.core.errors import Expired, RunCancelled, RunFailed, UsageError
+from perdure.core.ids import new_id
+from perdure.core.jsontext import clean, digest, plain
+from perdure.core.usage import Usage
+from perdure.engine import steps
+from perdure.engine.branch import Raised, current, current_step
+from perdure.engine.children import child_report, enlist, new_child, raise_unless_completed, start_child
+from perdure.engine.journal import persist
+from perdure.engine.program import HasProgram, Program, read_output
+from perdure.store import rows
+
+if TYPE_CHECKING:
+    from perdure.engine.attempt import Attempt
+
+T = TypeVar("T")
+Durable = Coroutine[Any, Any, T]
+
+
+def seconds_of(duration: float | timedelta) -> float:
+    return duration.total_seconds() if isinstance(duration, timedelta) else float(duration)
+
+
+@dataclass(frozen=True, slots=True)
+class Child:
+    """A run that `ctx.spawn` started. Await it for its output."""
+
+    id: str
+    _output: Callable[[], Awaitable[Any]]
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._output().__await__()
+
+
+class Context:
+    def __init__(self, attempt: "Attempt", call_id: str | None = None, tool: str | None = None) -> None:
+        self.attempt = attempt
+        """The engine's side of this run. It is not part of the public API."""
+        self.call_id, self.tool = call_id, tool
+        """The tool call that this context is for, if any."""
+
+    # Everywhere
+
+    @property
+    def run_id(self) -> str:
+        return self.attempt.run.id
+
+    @property
+    def program(self) -> str:
+        return self.attempt.run.program
+
+    @property
+    def user(self) -> str | None:
+        """Who submitted the run, whoever has approved or resumed it since."""
+        return self.attempt.run.user_id or None
+
+    @property
+    def tenant(self) -> str | None:
+        return self.attempt.run.tenant or None
+
+    @property
+    def conversation(self) -> str | None:
+        return self.attempt.run.conversation
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return plain(self.attempt.queued.get("metadata", {}))  # type: ignore[no-any-return]
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """JSON that belongs to this run. Changes are stored when the tool or step that made them ends."""
+        return self.attempt.state.values
+
+    @property
+    def deps(self) -> Any:
+        return self.attempt.deps
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same each time this call or step is tried, in this run and its retries. Give it to other services."""
+        lineage = self.attempt.queued.get("lineage", self.run_id)
+        work = self.call_id or current_step.get()
+        return f"{lineage}_{digest(work)[:16]}" if work else lineage
+
+    def emit(self, name: str, value: Any = None) -> None:
+        """Add a `custom` event to the journal, such as progress. Sync tools may call it from their thread."""
+        attempt = self.attempt
+        data = {"name": clean(str(name)), "value": plain(value, "emitted value")}
+        if not self.call_id and not current_step.get():  # a workflow's body runs again on replay
+            data["key"] = self._key("emit", name)
+            if attempt.journal.find("custom", data["key"]):
+                return
+
+        def record() -> None:
+            with suppress(asyncio.CancelledError):  # a tool that outlived its run
+                attempt.record("custom", data)
+
+        if asyncio._get_running_loop() is attempt.worker.loop:
+            record()
+        else:
+            attempt.worker.loop.call_soon_threadsafe(record)
+
+    async def usage(self, *, family: bool = False) -> Usage:
+        """What this run and its descendants have spent so far, or with `family` its root and all of that one's."""
+        run = self.attempt.run
+        if not (family and run.parent) and not self.attempt.journal.has_children:
+            return self.attempt.journal.usage
+        await self.attempt.worker.flush(run.root)
+        return await persist(partial(self.attempt.worker.db.read, rows.family_usage, run.root if family else run.id))
+
+    # In workflows
+
+    def step(
+        self, name: str, function: Callable[..., Any], /, *args: Any, once: bool = False, **kwargs: Any
+    ) -> Durable[Any]:
+        """Call a sync or async function and journal its result, or return the result that is already there.
+
+        A step that was cut off runs again. With `once`, it raises `OutcomeUnknown` instead.
+        """
+        if not isinstance(name, str) or not callable(function):
+            raise UsageError("A step takes a name and a function, as in ctx.step('create', create_account, email).")
+        return steps.run_step(self.attempt, self._key("step", name), clean(name), function, args, kwargs, once=once)
+
+    def now(self) -> Durable[datetime]:
+        """The time, which stays the same on replay."""
+        return steps.constant(
+            self.attempt, self._key("now", ""), "now", clock.now, partial(datetime.fromtimestamp, tz=UTC)
+        )
+
+    def uuid(self) -> Durable[uuid.UUID]:
+        """A random UUID, which stays the same on replay."""
+        return steps.constant(self.attempt, self._key("uuid", ""), "uuid", lambda: str(uuid.uuid4()), uuid.UUID)
+
+    def sleep(self, seconds: float | timedelta, *, key: str = "") -> Durable[None]:
+        """Wait without holding a worker."""
+        return steps.sleep(self.attempt, self._key("sleep", key), seconds_of(seconds))
+
+    def receive(self, *, timeout: float | timedelta | None = None, key: str = "") -> Durable[Any]:
+        """Wait for the next message from `Run.send`. Raises `Expired` if none comes in time."""
+        seconds = self.attempt.limits.person_seconds if timeout is None else seconds_of(timeout)
+        return steps.receive(self.attempt, self._key("receive", key), seconds)
+
+    def ask(
+        self,
+        question: str,
+        *,
+        options: Sequence[Any] | None = None,
+        of: Literal["user", "operator"] = "user",
+        timeout: float | timedelta | None = None,
+        key: str | None = None,
+    ) -> Durable[Any]:
+        """Wait for a person's answer. Raises `Expired` if none comes in time."""
+        seconds = self.attempt.limits.person_seconds if timeout is None else seconds_of(timeout)
+        asked = plain({"question": question, "options": options and list(options), "needs": of}, "question")
+        return self._ask(self._key("ask", key or question), asked, seconds)
+
+    async def _ask(self, key: str, asked: dict[str, Any], seconds: float) -> Any:
+        answered = await steps.request(
+            self.attempt, "question.asked", key, {"id": new_id("ask"), "key": key, **asked}, seconds
+        )
+        if answered.get("expired"):
+            raise steps.blame(Expired(f"Nobody answered in time: {asked['question']}"), key)
+        return plain(answered["answer"])
+
+    def call(self, program: Program | HasProgram | str, input: Any = None, *, key: str | None = None) -> Durable[Any]:
+        """Run an agent or a workflow as a child and return its output. Raises `RunFailed` or `RunCancelled`."""
+        return _output_of(self.spawn(program, input, key=key))
+
+    def spawn(
+        self, program: Program | HasProgram | str, input: Any = None, *, key: str | None = None
+    ) -> Durable[Child]:
+        """Start a child and go on. It outlives this run only if this run completes."""
+        name = program if isinstance(program, str) else getattr(program, "name", "")
+        return self._spawn(self._key("call", key or name), program, input)
+
+    async def _spawn(self, key: str, program: Program | HasProgram | str, input: Any) -> Child:
+        attempt = self.attempt
+        name = await enlist(attempt, program)
+        started = attempt.journal.find("child.started", key) or await start_child(
+            attempt, new_child(attempt, key, name, {"input": attempt.scope.first_input(name, input)})
+        )
+
+        async def output() -> Any:
+            report = await child_report(attempt, started)
+            try:
+                raise_unless_completed(report["run"], report["status"], report)
+            except (RunFailed, RunCancelled) as error:
+                raise steps.blame(error, key) from None
+            return read_output(attempt.scope.programs.get(name), report)
+
+        return Child(started.data["run"], output)
+
+    async def gather(self, *branches: Awaitable[Any], return_exceptions: bool = False) -> list[Any]:
+        """Run coroutines side by side. If one fails, the others finish first, and the earliest listed is raised."""
+        try:
+            return await self._branch([partial(_awaited, branch) for branch in branches], return_exceptions)
+        finally:
+            for branch in branches:
+                if isinstance(branch, Coroutine):
+                    with suppress(RuntimeError):
+                        branch.close()  # or one that never started would warn
+
+    async def map(
+        self, function: Callable[[Any], Awaitable[T]], items: Iterable[Any], *, limit: int | None = None
+    ) -> list[T]:
+        """`gather` an async function over items, at most `limit` at a time."""
+        starts: list[Callable[[], Awaitable[T]]] = [partial(function, item) for item in items]
+        return await self._branch(starts, False, limit)
+
+    async def _branch(
+        self,
+        starts: Sequence[Callable[[], Awaitable[Any]]],
+        return_exceptions: bool,
+        limit: int | None = None,
+    ) -> list[Any]:
+        self._key("gather", "")
+        if limit is not None and limit < 1:
+            raise UsageError(f"The limit must be at least 1, not {limit}.")
+        results = await self.attempt.gather(starts, limit)
+        errors = [result.error for result in results if isinstance(result, Raised)]
+        if errors and not return_exceptions:
+            raise steps.blame(errors[0], *(key for error in errors[1:] for key in steps.failed_keys(error)))
+        return [result.error if isinstance(result, Raised) else result for result in results]
+
+    def _key(self, kind: str, name: str) -> str:
+        if self.call_id or current_step.get():
+            raise UsageError(
+                f"ctx.{kind} cannot be used in a tool, a hook or a step, which run in one piece. "
+                "Make the function a @workflow; an agent can have one among its tools."
+            )
+        branch = current.get()
+        if not branch or branch.attempt is not self.attempt or branch.task is not asyncio.current_task():
+            raise UsageError(
+                f"ctx.{kind} was used in a task of its own, where a replay could mix up its results. "
+                "Use ctx.gather or ctx.map in place of asyncio's."
+            )
+        name = clean(name)
+        base = f"{branch.prefix}{kind}:{name if len(name) <= 80 else digest(name)}"
+        counts = self.attempt.occurrences
+        counts[base] = counts.get(base, 0) + 1
+        return f"{base}#{counts[base]}"
+
+
+async def _awaited(awaitable: Awaitable[T]) -> T:
+    return await awaitable
+
+
+async def _output_of(spawning: Awaitable[Child]) -> Any:
+    return await (await spawning)

@@ -1,0 +1,185 @@
+"""A lease holder's end of a run's journal. It has one write in flight, and readers see only what committed."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from perdure.core import clock
+from perdure.core.errors import StoreError
+from perdure.core.events import ENDINGS, Draft, Entry, Event
+from perdure.core.failures import describe
+from perdure.store import drafts, leases
+from perdure.store.database import Database
+from perdure.store.leases import Claim, Effect, Receipt, Write
+from perdure.store.reads import Page
+
+T = TypeVar("T")
+log = logging.getLogger("perdure")
+DRAFT_ENDS = frozenset({"model.completed", "model.failed"})
+
+
+async def persist(operation: Callable[[], Awaitable[T]]) -> T:
+    """Keep trying while the database is away or full. Nothing that depends on the operation starts meanwhile."""
+    delay = 0.05
+    while True:
+        try:
+            return await operation()
+        except StoreError as error:
+            if delay == 0.05:
+                log.warning("%s Waiting for it.", error)
+            await asyncio.sleep(delay)
+            delay = min(delay * 2, 1.0)
+
+
+class Journal:
+    def __init__(
+        self,
+        db: Database,
+        claim: Claim,
+        on_commit: Callable[[], None],
+        on_receipt: Callable[[Receipt | None], None],
+    ) -> None:
+        self._db, self._run, self._on_commit, self._on_receipt = db, claim.run, on_commit, on_receipt
+        self.events = claim.events
+        self.usage = claim.run.usage
+        self.committed = len(self.events)
+        self.closed = False
+        self.draft: Draft | None = None
+        self._drafts: deque[Draft] = deque(maxlen=8)  # a reader further behind gets each text in one piece
+        self._pieces_sent = 0
+        self._stored = self.committed
+        self._effects: list[Effect] = []
+        self._index: dict[tuple[str, str | None], Event] = {}
+        self.messages: list[Any] = []
+        self.taken = 0
+        """How many of the messages a `receive` has taken."""
+        self.has_children = False
+        for event in self.events:
+            self._note(event)
+        self._writer: asyncio.Task[None] | None = None
+        self._waiters: list[asyncio.Future[None]] = []
+        self._due = self._releasing = False
+
+    def find(self, type: str, key: str) -> Event | None:
+        """The latest event of a type about a step, call, child or question."""
+        return self._index.get((type, key))
+
+    def record(self, type: str, data: dict[str, Any], effect: Effect | None = None) -> Event:
+        """Add an event, whose data must be plain JSON. Its commit starts at once, and is not waited for."""
+        seq = len(self.events) + 1
+        event = Event(self._run.id, seq, type, clock.now(), data)
+        self.events.append(event)
+        self._note(event)
+        if effect:
+            self._effects.append(effect)
+        if self.draft and type in DRAFT_ENDS:
+            if self._pieces_sent:
+                self._effects.append(partial(drafts.clear, run_id=self._run.id))
+            self.draft.closed_by, self.draft = seq, None
+        if self._db.durable or self._effects or self._writer:
+            self._start_writing()
+        else:  # memory cannot outlive this process, so the rows can wait until somebody needs them
+            self.committed = seq
+            self._on_commit()
+        return event
+
+    def _note(self, event: Event) -> None:
+        self._index[event.type, event.key] = event
+        if event.type == "message.received":
+            self.messages.append(event.data["message"])
+        elif event.type == "step.completed":
+            self.taken += "message" in event.data
+        elif event.type == "child.started":
+            self.has_children = True
+
+    def show(self, type: str, text: str) -> None:
+        if self.draft is None:
+            self.draft, self._pieces_sent = Draft(len(self.events), []), 0
+            self._drafts.append(self.draft)
+        self.draft.pieces.append((type, text))
+
+    def unsent_draft(self) -> tuple[str, int, Draft] | None:
+        """The live text that other processes have not been given. Calling this counts as giving it."""
+        draft, first = self.draft, self._pieces_sent
+        if not draft or first == len(draft.pieces):
+            return None
+        self._pieces_sent = len(draft.pieces)
+        return self._run.id, self._run.epoch, Draft(draft.after, draft.pieces[first:], first)
+
+    def page(self, after: int) -> Page:
+        events = self.events[after : self.committed]
+        live = [d for d in self._drafts if d.after <= self.committed and (d.closed_by or after + 1) > after]
+        return Page(events, live, False, self.closed and self.events[self.committed - 1].type in ENDINGS)
+
+    async def commit(self) -> None:
+        """Wait until everything recorded so far is stored."""
+        target = len(self.events)
+        while self.committed < target and not self.closed:
+            await self._next_write()
+
+    async def sync(self) -> None:
+        """Write now, even with nothing to say, which proves that the lease still stands."""
+        self._start_writing()
+        while self._writer and not self.closed:
+            await self._next_write()
+
+    def _next_write(self) -> asyncio.Future[None]:
+        self._waiters.append(asyncio.get_running_loop().create_future())
+        return self._waiters[-1]
+
+    def _start_writing(self) -> None:
+        self._due = True
+        if not self._writer and not self._releasing:
+            self._writer = asyncio.create_task(self._write())
+
+    def _take(self) -> Write:
+        effects, self._effects, self._due = self._effects, [], False
+        return Write(self._run.id, self._run.epoch, self._stored, self.events[self._stored :], self.usage, effects)
+
+    async def _write(self) -> None:
+        await asyncio.sleep(0)  # lets the calls of a round add their `tool.started` to the same commit
+        try:
+            while self._due and not self._releasing:
+                write = self._take()
+                try:
+                    receipt = await persist(partial(self._db.append, write))
+                except Exception as error:  # the boundary for a value that the database refuses
+                    log.error("Run %s could not be stored: %s", self._run.id, describe(error)["message"])
+                    receipt = None
+                if receipt is None:
+                    self._releasing = True
+                else:
+                    self._stored += len(write.events)
+                    self.committed = max(self.committed, self._stored)
+                    self._on_commit()
+                self._on_receipt(receipt)
+                self._wake_waiters()
+        finally:
+            self._writer = None
+
+    def _wake_waiters(self) -> None:
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def release(self, last: Entry | None, wake_at: float | None) -> None:
+        """Write what is left and give up the lease."""
+        self._releasing = True
+        if self._writer:
+            await self._writer
+        if unsent := self.unsent_draft():  # so that a cancel keeps what was shown
+            self._effects.append(partial(drafts.write, drafts=[unsent]))
+        added = await persist(partial(self._db.write, leases.release, self._take(), last, wake_at))
+        if added is not None:
+            self.events += added
+            self.committed = len(self.events)
+            if self.draft and added:
+                self.draft.closed_by = added[0].seq
+
+    def close(self) -> None:
+        self.closed = self._releasing = True
+        self._wake_waiters()

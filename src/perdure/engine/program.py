@@ -1,0 +1,174 @@
+"""What the engine runs, and how it finds everything that a program may start."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextvars import Context as Variables
+from dataclasses import dataclass
+from types import CodeType
+from typing import TYPE_CHECKING, Any, Protocol, overload
+
+from pydantic import ValidationError
+
+from perdure.core.errors import LimitExceeded, UsageError
+from perdure.core.ids import check_name
+from perdure.core.jsontext import dumps, plain
+from perdure.core.limits import Limits
+from perdure.core.messages import content_to_json
+from perdure.engine.signature import check_result, explain, signature_of, validate
+
+if TYPE_CHECKING:
+    from perdure.engine.context import Context
+
+
+class Program(Protocol):
+    """Anything with a name and a body that is safe to run again from the top.
+
+    It may also have:
+
+    - `related()`: the programs that it starts, which are registered with it
+    - `check_input(input)`: refuses a bad input at submit
+    - `redact(content)`: what to store in place of an input or a message
+    - `read_output(data)`: the typed output, from the data of `run.completed`
+    - `observers`: functions of the context and each committed event
+    """
+
+    @property
+    def name(self) -> str: ...
+    async def run(self, ctx: "Context", input: Any) -> Any: ...
+
+
+class HasProgram(Protocol):
+    """An `Agent`, whose own `run` is for people to call."""
+
+    @property
+    def program(self) -> Program: ...
+
+
+def as_program(thing: Program | HasProgram) -> Program:
+    program: Any = getattr(thing, "program", thing)
+    if not isinstance(getattr(program, "name", None), str) or not callable(getattr(program, "run", None)):
+        raise UsageError(f"{thing!r} is not an agent or a workflow. Decorate an async function with @workflow.")
+    return program  # type: ignore[no-any-return]
+
+
+def register(programs: dict[str, Program], things: Iterable[Program | HasProgram]) -> None:
+    for program in map(as_program, things):
+        known = programs.get(check_name("program's name", program.name))
+        if known is None:
+            programs[program.name] = program
+            register(programs, getattr(program, "related", tuple)())
+        elif known is not program:
+            raise UsageError(f"Two agents or workflows are named {program.name!r}. Rename one.")
+
+
+def read_output(program: Program | None, completed: dict[str, Any]) -> Any:
+    reader = getattr(program, "read_output", None)
+    return reader(completed) if reader else plain(completed["output"])
+
+
+@dataclass(slots=True)
+class Scope:
+    """The live objects that a family of runs needs, none of which is stored."""
+
+    programs: dict[str, Program]
+    deps: Callable[["Context"], Any] | None
+    limits: Limits
+    variables: Variables
+    """The context variables that its runs start from, so that no request's leak into another's run."""
+    open: bool = False
+    """Whether programs may join as they are called. Only a family that dies with its process can allow it."""
+
+    def accept(self, name: str, input: Any, what: str = "input") -> Any:
+        """An input or a message for the program `name`, as it will be stored."""
+        input = plain(content_to_json(input), what)
+        if (size := len(input if isinstance(input, str) else dumps(input))) > self.limits.input_bytes:
+            raise LimitExceeded(
+                f"The {what} has {size:,} bytes, and the limit is {self.limits.input_bytes:,}. "
+                "Send less, or raise Limits.input_bytes."
+            )
+        redact = getattr(self.programs.get(name), "redact", None)
+        return redact(input) if redact else input
+
+    def first_input(self, name: str, input: Any) -> Any:
+        input = self.accept(name, input)
+        if check := getattr(self.programs.get(name), "check_input", None):
+            check(input)
+        return input
+
+
+class Workflow:
+    """An async function whose steps are journalled. With several parameters, its input is an object of them."""
+
+    def __init__(self, function: Callable[..., Awaitable[Any]], name: str | None = None) -> None:
+        self.function, self.signature = function, signature_of(function)
+        self.name = check_name("workflow's name", name or self.signature.name)
+        self.__doc__ = function.__doc__
+        if not inspect.iscoroutinefunction(function) or self.signature.context is None:
+            raise UsageError(f"Workflow {self.name!r} must be an `async def` whose first parameter is `ctx: Context`.")
+
+    def __repr__(self) -> str:
+        return f"<workflow {self.name}>"
+
+    async def run(self, ctx: "Context", input: Any) -> Any:
+        returns = self.signature.returns
+        output = plain(await self.function(ctx, **self._arguments(input)), "output")
+        check_result(returns, output, f"workflow {self.name!r}")
+        return output
+
+    def check_input(self, input: Any) -> None:
+        self._arguments(input)
+
+    def input_for(self, arguments: dict[str, Any]) -> Any:
+        names = self.signature.names
+        return arguments.get(names[0]) if len(names) == 1 else arguments
+
+    def _arguments(self, input: Any) -> dict[str, Any]:
+        names = self.signature.names
+        arguments = {names[0]: input} if len(names) == 1 else input
+        for candidate in (arguments, {}) if input is None else (arguments if names else {},):
+            try:
+                return validate(self.signature.arguments, candidate)  # type: ignore[no-any-return]
+            except ValidationError as error:
+                problem = explain(error)
+        raise UsageError(f"The input does not fit workflow {self.name!r}: {problem}.", code="bad_input")
+
+    def read_output(self, completed: dict[str, Any]) -> Any:
+        returns = self.signature.returns
+        return validate(returns, completed["output"]) if returns else plain(completed["output"])
+
+    def related(self) -> Iterator[Program | HasProgram]:
+        """The agents and workflows that the body names, directly or through functions of its own module."""
+        pending, seen = [self.function], set()
+        while pending:
+            function = inspect.unwrap(pending.pop())
+            if function in seen or not inspect.isfunction(function):
+                continue
+            seen.add(function)
+            values: list[Any] = [function.__globals__.get(name) for name in _names(function.__code__)]
+            for value in values + [_contents(cell) for cell in function.__closure__ or ()]:
+                # type(), because isinstance would wake lazy proxies such as Django's settings.
+                if issubclass(type(value), Workflow) or hasattr(type(value), "program"):
+                    if isinstance(getattr(value, "name", None), str):
+                        yield value
+                elif type(value) is type(function) and value.__module__ == function.__module__:
+                    pending.append(value)
+
+
+def _names(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not assigned yet
+        return None
+
+
+@overload
+def workflow(function: Callable[..., Awaitable[Any]], /) -> Workflow: ...
+@overload
+def workflow(*, name: str) -> Callable[[Callable[..., Awaitable[Any]]], Workflow]: ...
+def workflow(function: Callable[..., Awaitable[Any]] | None = None, /, *, name: str | None = None) -> Any:
+    """Make an async function a durable program."""
+    return Workflow(function, name) if function else lambda function: Workflow(function, name)

@@ -1,0 +1,45 @@
+"""`ctx.state`: a dict whose changes are journalled with the tool or step that made them."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from perdure.core.errors import UsageError
+from perdure.core.jsontext import plain
+
+if TYPE_CHECKING:
+    from perdure.engine.attempt import Attempt
+
+
+class State:
+    def __init__(self, attempt: "Attempt") -> None:
+        self._attempt = attempt
+        self.values: dict[str, Any] = {}
+        self._saved: dict[str, Any] = {}
+        self._restored = 0
+        self._replayable = len(attempt.journal.events)
+
+    def restore(self, through: int | None = None) -> None:
+        """Apply the recorded changes up to an event. A workflow does so step by step, as it first happened."""
+        through = min(through or self._replayable, self._replayable)
+        for event in self._attempt.journal.events[self._restored : through]:
+            if event.type == "state.changed":
+                for target in self.values, self._saved:
+                    target.update(plain(event.data["set"]))
+                    for key in event.data["unset"]:
+                        target.pop(key, None)
+        self._restored = max(self._restored, through)
+
+    def save_if_possible(self) -> None:
+        """After a failure, which may be that the state is not JSON."""
+        with suppress(UsageError):
+            self.save()
+
+    def save(self) -> None:
+        if not (self.values or self._saved):
+            return
+        now, saved = plain(self.values.copy(), "state"), self._saved
+        changed = {key: value for key, value in now.items() if key not in saved or saved[key] != value}
+        unset = [key for key in saved if key not in now]
+        if changed or unset:
+            self._attempt.record("state.changed", {"set": changed, "unset": unset})
+            self._saved = now

@@ -1,0 +1,91 @@
+"""Both ways across the line between sync and async code. Nothing here survives a fork."""
+
+import asyncio
+import atexit
+import contextvars
+import inspect
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from perdure.core.errors import UsageError
+
+T = TypeVar("T")
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    # Threads start on demand. asyncio's own pool has six on a small machine, and DNS lookups need them.
+    return ThreadPoolExecutor(1024, "perdure-call")
+
+
+async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a user's function: on the loop if it is async, else on a thread, so that it cannot block the loop."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    call = partial(contextvars.copy_context().run, _guard, partial(function, *args, **kwargs))
+    result = await asyncio.get_running_loop().run_in_executor(_pool(), call)
+    return await result if inspect.isawaitable(result) else result
+
+
+def _guard(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except StopIteration as error:  # a future cannot hold it, and its waiter would hang
+        raise RuntimeError("the function raised StopIteration") from error
+
+
+_starting = threading.Lock()
+
+
+@cache
+def _background_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+
+    def serve() -> None:
+        loop.run_forever()
+        if tasks := asyncio.all_tasks(loop):
+            for task in tasks:
+                task.cancel()
+            loop.run_until_complete(asyncio.wait(tasks, timeout=1))
+        loop.run_until_complete(loop.shutdown_asyncgens())
+        loop.close()
+
+    def stop(owner: int = os.getpid()) -> None:
+        if os.getpid() == owner:
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join(2)
+
+    thread = threading.Thread(target=serve, name="perdure-loop", daemon=True)
+    thread.start()
+    atexit.register(stop)
+    return loop
+
+
+def block_on(coroutine: Coroutine[Any, Any, T], needs: asyncio.AbstractEventLoop | None = None) -> T:
+    """Run a coroutine on Perdure's own loop and wait for it. `needs` is another loop that it depends on."""
+    with _starting:
+        loop = _background_loop()
+    running = asyncio._get_running_loop()
+    if running and running in (loop, needs):
+        coroutine.close()
+        raise UsageError("This would block the event loop that it needs. In async code, await the async form.")
+    future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after Ctrl-C, the work stops too
+
+
+def _forget() -> None:
+    global _starting
+    _starting = threading.Lock()
+    _pool.cache_clear()
+    _background_loop.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,353 @@
+"""One process's part in the work: it claims runs, keeps their leases, and notices what others commit.
+
+Everything that it waits for comes from one query, `outlook`. Notices only say when to ask again.
+"""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import AsyncGenerator, Awaitable, Coroutine
+from contextlib import closing, suppress
+from contextvars import Context as Variables
+from typing import Any, TypeVar
+
+from perdure.core import clock
+from perdure.core.errors import StoreError
+from perdure.core.failures import describe
+from perdure.engine.attempt import Attempt
+from perdure.engine.feeds import Feeds
+from perdure.engine.journal import persist
+from perdure.engine.program import Scope
+from perdure.store import drafts, leases, reads, submissions
+from perdure.store.database import Database
+from perdure.store.leases import Claim, Claimant
+from perdure.store.rows import RunRow
+from perdure.store.submissions import Submission
+
+T = TypeVar("T")
+log = logging.getLogger("perdure")
+_DRAFT_SECONDS = 0.05
+
+
+class Worker:
+    def __init__(self, db: Database, claimant: Claimant, concurrency: int, scope: Scope) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.db, self.claimant, self.concurrency, self.scope = db, claimant, concurrency, scope
+        self.scopes: dict[str, Scope] = {}
+        """The families that this worker was given in particular, by root."""
+        self.feeds = Feeds(db)
+        self.attempts: dict[str, Attempt] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._slots_taken = 0
+        self._backlog = self._stale = self._closing = False
+        self._looking: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._suspect: Attempt | None = None
+        self._showing: set[Attempt] = set()
+        self._renewed_at = self._loop_seen_at = time.monotonic()
+        self._recover_after = 0.0
+        self._stopped = threading.Event()
+        self._heart: threading.Thread | None = None
+
+    def start(self) -> None:
+        clock.watchers.add(self._clock_changed)
+        if self.db.durable:
+            self._heart = threading.Thread(target=self._beat, name="perdure-heartbeat", daemon=True)
+            self._heart.start()
+
+    async def close(self) -> None:
+        """Stop claiming, let running tools finish, and hand every run over."""
+        self._closing = True
+        clock.watchers.discard(self._clock_changed)
+        if self._timer:
+            self._timer.cancel()
+        for seconds in self.scope.limits.shutdown_seconds, 5:
+            for attempt in list(self.attempts.values()):
+                if not attempt.run.held:  # a held run is part of its caller's tool
+                    attempt.wind_down("handover")
+            give_up = time.monotonic() + seconds
+            while self._tasks and (left := give_up - time.monotonic()) > 0:
+                await asyncio.wait(self._tasks, timeout=left)
+            for attempt in list(self.attempts.values()):
+                attempt.abandon()
+        for task in self._tasks:
+            task.cancel()
+        self._stopped.set()
+        if self._heart:
+            await asyncio.to_thread(self._heart.join)
+
+    def spawn(self, coroutine: Coroutine[Any, Any, T], variables: Variables | None = None) -> asyncio.Task[T]:
+        task = self.loop.create_task(coroutine, context=variables or Variables())
+        self._tasks.add(task)
+        task.add_done_callback(self._task_done)
+        return task
+
+    def _task_done(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()) and "traceback" in (failure := describe(error)):
+            log.error("A background task failed.\n%s", failure["traceback"])
+
+    # Callers on other event loops
+
+    def move_to(self, loop: asyncio.AbstractEventLoop) -> None:
+        """An in-memory run that waits for a person outlives the `asyncio.run` that started it."""
+        if loop is not self.loop:
+            self.loop, self._looking, self._timer = loop, None, None
+
+    def at_home(self, coroutine: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """Run a coroutine on this worker's loop, whichever loop the caller is on."""
+        running = asyncio.get_running_loop()
+        if running is self.loop or not self.loop.is_running():
+            self.move_to(running)
+            return coroutine
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, self.loop))
+
+    def from_home(self, items: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
+        """The same for a generator."""
+
+        async def take() -> list[T]:
+            async for item in items:
+                return [item]
+            return []
+
+        async def close() -> None:
+            await items.aclose()
+
+        async def relay() -> AsyncGenerator[T, None]:
+            try:
+                while taken := await self.at_home(take()):
+                    yield taken[0]
+            finally:
+                await self.at_home(close())
+
+        return items if asyncio.get_running_loop() is self.loop else relay()
+
+    def query(self, call: Coroutine[Any, Any, T], root: str | None = None) -> Awaitable[T]:
+        """Await a call on the database from any loop, once it has what in-memory runs have recorded."""
+
+        async def flushed() -> T:
+            with closing(call):
+                if not self.db.durable:
+                    await self.flush(root)
+                return await call
+
+        return self.at_home(flushed())
+
+    # Starting runs
+
+    def scope_of(self, run: RunRow) -> Scope:
+        return self.scopes.get(run.root, self.scope)
+
+    async def submit(self, submission: Submission) -> RunRow:
+        """Store a run. If this worker could take it next anyway, it does so in the same transaction."""
+        if self._free() and not self._backlog and self.claimant.takes(submission.run):
+            submission.claimant = self.claimant
+            self._slots_taken += 1
+            if self.db.durable:  # a caller that is cancelled must not leave the run leased and never started
+                return await asyncio.shield(self.spawn(self._submit(submission)))
+        return await self._submit(submission)
+
+    async def _submit(self, submission: Submission) -> RunRow:
+        try:
+            claim = await self.db.write(submissions.submit, submission)
+            if claim.events:
+                self.launch(claim)
+            return claim.run
+        finally:
+            if submission.claimant:
+                self._free_slot()
+
+    def launch(self, claim: Claim, scope: Scope | None = None) -> None:
+        if earlier := self.attempts.get(claim.run.id):
+            earlier.hear(None)
+        scope = scope or self.scope_of(claim.run)
+        attempt = self.attempts[claim.run.id] = Attempt(self, claim, scope)
+        self._slots_taken += not claim.run.held
+        if claim.run.crashes >= leases.SUSPECT_CRASHES:
+            self._suspect = attempt
+        if self._closing and not claim.run.held:
+            attempt.wind_down("handover")
+        self.feeds.attach(claim.run.id, attempt.journal)
+        self.spawn(attempt.execute(), scope.variables.copy())
+
+    def finished(self, attempt: Attempt) -> None:
+        if self.attempts.get(attempt.run.id) is attempt:
+            del self.attempts[attempt.run.id]
+        self.feeds.detach(attempt.run.id, attempt.journal)
+        self.acquit(attempt)
+        if not attempt.run.held:
+            self._free_slot()
+
+    def _free(self) -> int:
+        return 0 if self._closing or self._suspect else max(0, self.concurrency - self._slots_taken)
+
+    def _free_slot(self) -> None:
+        self._slots_taken -= 1
+        if self._backlog:
+            self.poke()
+
+    async def isolate(self, attempt: Attempt) -> None:
+        """Wait until a suspect has this worker to itself. Nothing else is claimed meanwhile."""
+        while len(self.attempts) > 1:  # noqa: ASYNC110 - rare, and not worth a signal on every run's end
+            await asyncio.sleep(0.02)
+        await persist(lambda: self.db.write(leases.mark_alone, attempt.run.id))
+
+    def acquit(self, attempt: Attempt) -> None:
+        if self._suspect is attempt:
+            self._suspect = None
+            self.poke()
+
+    # Noticing
+
+    def notice(self, changed: set[str] | None, woke: bool) -> None:
+        """The database's listener."""
+        if asyncio._get_running_loop() is not self.loop:
+            with suppress(RuntimeError):  # the loop has closed
+                self.loop.call_soon_threadsafe(self.notice, changed, woke)
+            return
+        for run_id in changed or ():
+            if attempt := self.attempts.get(run_id):
+                woke |= not attempt.sealed
+            else:
+                self.feeds.wake(run_id)
+        if woke:
+            self.poke()
+
+    def poke(self) -> None:
+        self._stale = True
+        if not self._looking and not self._stopped.is_set():
+            self._looking = self.spawn(self._keep_looking())
+
+    async def catch_up(self) -> None:
+        """Return once this worker has acted on everything that is committed."""
+        self.poke()
+        if self._looking:
+            await asyncio.wait([self._looking], timeout=0.1)
+
+    def _clock_changed(self) -> None:
+        def review() -> None:
+            for attempt in list(self.attempts.values()):
+                attempt.review()
+            self.poke()
+
+        with suppress(RuntimeError):
+            self.loop.call_soon_threadsafe(review)
+
+    async def _keep_looking(self) -> None:
+        try:
+            while self._stale:
+                self._stale = False
+                try:
+                    again_in = await self._look()
+                except StoreError:
+                    again_in = 0.25
+                if self._timer:
+                    self._timer.cancel()
+                if again_in is not None and not self._closing:
+                    self._timer = self.loop.call_later(again_in, self.poke)
+        finally:
+            self._looking = None
+
+    async def _look(self) -> float | None:
+        """Do whatever is due, and return the seconds until something else will be."""
+        held, watched = dict(self.attempts), self.feeds.elsewhere()
+        outlook = await self.db.read(reads.outlook, self.claimant, held, watched)
+        for run_id, attempt in held.items():
+            attempt.hear(outlook.held.get(run_id))
+        for run_id in watched:
+            self.feeds.compare(run_id, outlook.marks.get(run_id))
+        if self._closing:
+            return None
+
+        ready_in, expiry_in, recovery_in = outlook[:3]
+        if recovery_in is not None and recovery_in <= 0:
+            if self._may_recover():
+                await self.db.write(leases.recover, list(self.attempts))
+            recovery_in = 0.1
+        if expiry_in is not None and expiry_in <= 0:
+            await self.db.write(leases.expire)
+            expiry_in = 0.01
+        self._backlog = ready_in is not None and ready_in <= 0
+        if self._backlog:
+            ready_in = await self._claim()
+        return min((s for s in (ready_in, expiry_in, recovery_in) if s is not None), default=None)
+
+    async def _claim(self) -> float | None:
+        if not (count := min(self._free(), 100)):
+            return None  # the next free slot pokes
+        self._slots_taken += count
+        try:
+            claims = await self.db.write(leases.claim, self.claimant, count)
+        finally:
+            self._slots_taken -= count
+        for claim in claims:
+            self.launch(claim)
+        return 0 if claims else 0.05
+
+    async def flush(self, root: str | None = None) -> None:
+        """Write what this worker's runs have only in memory, before a query that should see it."""
+        for attempt in list(self.attempts.values()):
+            if root in (None, attempt.run.root) and not attempt.sealed:
+                await (attempt.journal.commit() if self.db.durable else attempt.journal.sync())
+
+    # Live text
+
+    def showing(self, attempt: Attempt) -> None:
+        self.feeds.wake(attempt.run.id, lazy=False)
+        if self.db.durable:
+            if not self._showing:
+                self.spawn(self._share_drafts())
+            self._showing.add(attempt)
+
+    async def _share_drafts(self) -> None:
+        await asyncio.sleep(_DRAFT_SECONDS)
+        attempts, self._showing = self._showing, set()
+        batch = []
+        for attempt in attempts:
+            journal = attempt.journal
+            if attempt.sealed or not journal.draft:
+                continue
+            if journal.draft.after > journal.committed:
+                self.showing(attempt)
+            elif unsent := journal.unsent_draft():
+                batch.append(unsent)
+        if batch:
+            with suppress(StoreError):  # readers get the text when the reply is stored
+                await self.db.write(drafts.write, batch)
+
+    # Leases
+
+    def _beat(self) -> None:
+        """Renew from a thread, so that a tool that blocks the loop does not cost the lease."""
+        lease = self.claimant.lease_seconds
+        with asyncio.Runner() as runner:
+            pause = lease / 4
+            while not self._stopped.wait(pause):
+                began, pause = time.monotonic(), lease / 4
+                with suppress(RuntimeError):
+                    self.loop.call_soon_threadsafe(self._tick)
+                if began - self._loop_seen_at > self.scope.limits.tool_seconds + lease:
+                    continue  # the loop has hung: let another worker have the runs
+                held = dict(self.attempts)
+                try:
+                    kept = runner.run(self.db.write(leases.renew, self.claimant, held))
+                except StoreError:
+                    pause = min(pause, 0.25)
+                    continue
+                for run_id in kept:
+                    held[run_id].leased_until = began + lease
+                now = time.monotonic()
+                if now - self._renewed_at > lease * 0.7:
+                    self._recover_after = now + lease / 2
+                self._renewed_at = now
+
+    def _tick(self) -> None:
+        self._loop_seen_at = time.monotonic()
+        self.poke()
+
+    def _may_recover(self) -> bool:
+        """After an outage every lease looks expired. Their holders get time to renew, so that it is no crash."""
+        now = time.monotonic()
+        in_touch = now - self._renewed_at <= self.claimant.lease_seconds * 0.7 and now >= self._recover_after
+        return in_touch or not self.db.durable

@@ -1,0 +1,212 @@
+"""Runs the store's synchronous operations for async code, and reports what they changed.
+
+On disk, one thread writes and one reads. Writes that queue up while a commit syncs share the next
+transaction, so the cost of durability is paid once for all of them. In memory, calls run inline.
+"""
+
+import asyncio
+import os
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+from perdure.core.errors import StoreError, UsageError
+from perdure.store import leases, schema
+from perdure.store.sqlite import SQLite
+from perdure.store.transaction import BATCH_ROWS, Transaction
+
+P = ParamSpec("P")
+T = TypeVar("T")
+DEFAULT_URL = "sqlite:///.perdure/perdure.db"
+_POLL_SECONDS = 0.02
+
+Listener = Callable[[set[str] | None, bool], None]
+"""Takes the runs that changed (None: any may have) and whether there may be new work. Any thread calls it."""
+
+
+class Connection(Protocol):
+    def transact(self, body: Callable[[Transaction], T], *, write: bool) -> tuple[T, Transaction]: ...
+    def changed_elsewhere(self) -> bool: ...
+    def close(self) -> None: ...
+
+
+class Database(Protocol):
+    durable: bool
+
+    async def open(self, listener: Listener) -> None: ...
+    async def close(self) -> None: ...
+    async def read(self, op: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T: ...
+    async def write(self, op: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T: ...
+    async def append(self, write: leases.Write) -> leases.Receipt | None: ...
+
+
+def database_url(url: str | None = None) -> str:
+    return url or os.environ.get("PERDURE_DATABASE_URL") or DEFAULT_URL
+
+
+def connect(url: str | None) -> Database:
+    url = database_url(url)
+    if url == "memory:":
+        return MemoryDatabase()
+    if url.startswith("sqlite:///") and url.removeprefix("sqlite:///") not in ("", ":memory:"):
+        path = Path(url.removeprefix("sqlite:///")).expanduser().absolute()
+        return ThreadedDatabase(lambda: SQLite(path))
+    raise UsageError(
+        "The database URL must be 'sqlite:///relative/path.db', 'sqlite:////absolute/path.db' or 'memory:'."
+    )
+
+
+class MemoryDatabase:
+    """A hop to a thread would cost more than the operation."""
+
+    durable = False
+
+    def start(self, listener: Listener) -> None:
+        self._connection, self._listener = SQLite(None), listener
+        self.run(schema.migrate)
+
+    async def open(self, listener: Listener) -> None:
+        self.start(listener)
+
+    def run(self, op: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        result, tx = self._connection.transact(lambda tx: op(tx, *args, **kwargs), write=True)
+        if tx.changed or tx.woke:
+            self._listener(tx.changed, tx.woke)
+        return result
+
+    async def write(self, op: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.run(op, *args, **kwargs)
+
+    read = write
+
+    async def append(self, write: leases.Write) -> leases.Receipt | None:
+        return self.run(leases.append, [write])[0]
+
+    async def close(self) -> None:
+        self._connection.close()
+
+    def __del__(self) -> None:
+        with suppress(AttributeError):
+            self._connection.close()
+
+
+@dataclass(slots=True)
+class _Job:
+    work: Callable[[Transaction], Any] | leases.Write
+    future: asyncio.Future[Any]
+    result: Any = None
+    error: Exception | None = None
+
+
+class _Lane(threading.Thread):
+    """A thread and its connection."""
+
+    def __init__(self, connect: Callable[[], Connection], listener: Listener | None) -> None:
+        super().__init__(name=f"perdure-{'write' if listener else 'read'}", daemon=True)
+        self._connect, self._listener = connect, listener
+        self._connection: Connection | None = None
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._closed = False
+        self.start()
+
+    def post(self, work: Callable[[Transaction], Any] | leases.Write) -> asyncio.Future[Any]:
+        if self._closed:
+            raise UsageError("This runtime is closed. Use it inside its `async with` block.")
+        job = _Job(work, asyncio.get_running_loop().create_future())
+        self._jobs.put(job)
+        return job.future
+
+    def stop(self) -> None:
+        self._closed = True
+        self._jobs.put(None)
+
+    def run(self) -> None:
+        taken: list[_Job | None] = []
+        while None not in taken:
+            taken = []
+            with suppress(queue.Empty):
+                taken.append(self._jobs.get(timeout=_POLL_SECONDS if self._listener else None))
+                while len(taken) < BATCH_ROWS:
+                    taken.append(self._jobs.get_nowait())
+            if jobs := [job for job in taken if job]:
+                self._commit(jobs)
+            if self._listener and self._connection and self._connection.changed_elsewhere():
+                self._listener(None, True)
+        if self._connection:
+            self._connection.close()
+
+    def _commit(self, jobs: Sequence[_Job]) -> None:
+        tx = None
+        try:
+            self._connection = self._connection or self._connect()
+            _, tx = self._connection.transact(lambda tx: _perform(tx, jobs), write=bool(self._listener))
+        except Exception as error:
+            if len(jobs) > 1 and not isinstance(error, StoreError):
+                for job in jobs:  # so that one refusal or bad value fails only its own caller
+                    self._commit([job])
+                return
+            for job in jobs:
+                job.error = error
+        for loop in {job.future.get_loop() for job in jobs}:
+            with suppress(RuntimeError):  # the loop has closed, and nobody waits
+                loop.call_soon_threadsafe(_answer, [job for job in jobs if job.future.get_loop() is loop])
+        if self._listener and tx and (tx.changed or tx.woke):
+            self._listener(tx.changed, tx.woke)
+
+
+def _perform(tx: Transaction, jobs: Sequence[_Job]) -> None:
+    appends: list[tuple[_Job, leases.Write]] = []
+    for job in jobs:
+        if isinstance(job.work, leases.Write):
+            appends.append((job, job.work))
+        else:
+            job.result = job.work(tx)
+    if appends:
+        for (job, _), receipt in zip(appends, leases.append(tx, [write for _, write in appends]), strict=True):
+            job.result = receipt
+
+
+def _answer(jobs: Sequence[_Job]) -> None:
+    for job in jobs:
+        if job.future.done():
+            continue
+        if job.error:
+            job.future.set_exception(job.error)
+        else:
+            job.future.set_result(job.result)
+
+
+class ThreadedDatabase:
+    durable = True
+
+    def __init__(self, connect: Callable[[], Connection]) -> None:
+        self._connect = connect
+
+    async def open(self, listener: Listener) -> None:
+        self._writer, self._reader = _Lane(self._connect, listener), _Lane(self._connect, None)
+        try:
+            await self.write(schema.migrate)
+        except BaseException:
+            await self.close()
+            raise
+
+    async def read(self, op: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = await self._reader.post(lambda tx: op(tx, *args, **kwargs))
+        return result
+
+    async def write(self, op: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = await self._writer.post(lambda tx: op(tx, *args, **kwargs))
+        return result
+
+    async def append(self, write: leases.Write) -> leases.Receipt | None:
+        receipt: leases.Receipt | None = await self._writer.post(write)
+        return receipt
+
+    async def close(self) -> None:
+        for lane in self._reader, self._writer:
+            lane.stop()
+            await asyncio.to_thread(lane.join)

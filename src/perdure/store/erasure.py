@@ -1,0 +1,81 @@
+"""Removing runs for good. What they spent stays, without content, so that bills still add up."""
+
+from collections.abc import Sequence
+
+from perdure.store import rows
+from perdure.store.transaction import BATCH_ROWS, Transaction, marks
+
+_OWNED = ("perdure_events", "perdure_signals", "perdure_requests", "perdure_keys", "perdure_drafts")
+
+
+def erase_conversation(tx: Transaction, tenant: str, user: str, conversation: str) -> int:
+    owner = tenant, user, conversation
+    tx.run("DELETE FROM perdure_conversations WHERE tenant = ? AND user_id = ? AND id = ?", owner)
+    # A fork must not inherit from a later conversation that happens to take the same id.
+    tx.run("UPDATE perdure_conversations SET base = NULL WHERE tenant = ? AND user_id = ? AND base = ?", owner)
+    return _erase(tx, "tenant = ? AND user_id = ? AND conversation = ?", owner)
+
+
+def erase_user(tx: Transaction, tenant: str, user: str) -> int:
+    owner = tenant, user
+    tx.run("DELETE FROM perdure_conversations WHERE tenant = ? AND user_id = ?", owner)
+    count = _erase(tx, "tenant = ? AND user_id = ?", owner)
+    tx.run("UPDATE perdure_spent SET user_id = '' WHERE tenant = ? AND user_id = ?", owner)
+    return count
+
+
+def prune(tx: Transaction, before: float, limit: int) -> int:
+    """Erase up to `limit` conversations and `limit` other families that were over by `before`.
+
+    A conversation goes whole or not at all, and stays while a fork rests on it.
+    """
+    idle = tx.rows(
+        """SELECT tenant, user_id, id FROM perdure_conversations c
+           WHERE updated_at < ? AND active_run IS NULL
+             AND NOT EXISTS (SELECT 1 FROM perdure_conversations f
+                             WHERE f.tenant = c.tenant AND f.user_id = c.user_id AND f.base = c.id)
+             AND NOT EXISTS (SELECT 1 FROM perdure_runs r
+                             WHERE r.tenant = c.tenant AND r.user_id = c.user_id AND r.conversation = c.id
+                               AND (r.ended_at IS NULL OR r.ended_at >= ?))
+           LIMIT ?"""
+        + tx.skip_locked,
+        (before, before, limit),
+    )
+    over = tx.rows(
+        """SELECT id FROM perdure_runs WHERE parent IS NULL AND conversation IS NULL AND ended_at < ?
+             AND id NOT IN (SELECT root FROM perdure_runs
+                            WHERE parent IS NOT NULL AND (ended_at IS NULL OR ended_at >= ?))
+           ORDER BY id LIMIT ?""",
+        (before, before, limit),
+    )
+    count = sum(erase_conversation(tx, *conversation) for conversation in idle)
+    return count + sum(_erase(tx, f"id IN ({rows.FAMILY})", root) for root in over)
+
+
+def forget(tx: Transaction, root: str) -> list[str]:
+    """Drop a family and its usage, and return its ids. This is how an in-memory run leaves nothing behind."""
+    ids = [run_id for (run_id,) in tx.rows(rows.FAMILY, (root,))]
+    _delete(tx, ids)
+    return ids
+
+
+def _erase(tx: Transaction, where: str, parameters: Sequence[str]) -> int:
+    ids = [run_id for (run_id,) in tx.rows(f"SELECT id FROM perdure_runs WHERE {where}{tx.for_update}", parameters)]
+    tx.run(
+        f"""INSERT INTO perdure_spent SELECT tenant, user_id, program, created_at, {rows.USAGE_COLUMNS}
+            FROM perdure_runs WHERE calls > 0 AND {where}""",
+        parameters,
+    )
+    _delete(tx, ids)
+    tx.erased |= bool(ids)
+    return len(ids)
+
+
+def _delete(tx: Transaction, ids: Sequence[str]) -> None:
+    for start in range(0, len(ids), BATCH_ROWS):
+        batch = ids[start : start + BATCH_ROWS]
+        # With the row gone, a worker that still holds the run fails its next fence and commits nothing.
+        tx.run(f"DELETE FROM perdure_runs WHERE id IN {marks(batch)}", batch)
+        for table in _OWNED:
+            tx.run(f"DELETE FROM {table} WHERE run IN {marks(batch)}", batch)
+    tx.changed.update(ids)

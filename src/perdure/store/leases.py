@@ -1,0 +1,183 @@
+"""What a worker does to the store. Each write for a run checks the epoch of its lease first."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from perdure.core.events import Entry, Event
+from perdure.core.usage import Usage
+from perdure.store import drafts, lifecycle, requests, rows
+from perdure.store.rows import RunRow, Stop
+from perdure.store.transaction import Transaction, marks, row_marks
+
+Effect = Callable[[Transaction], object]
+"""A change that must commit together with an event."""
+
+SUSPECT_CRASHES = 2
+"""A run that has lost this many leases in a row executes alone, so that the next crash names the culprit."""
+_SWEEP_ROWS = 200
+PROGRESS = frozenset({"model.completed", "tool.completed", "step.completed", "step.failed"})
+_POISONED: Entry = (
+    "run.failed",
+    {
+        "error": {
+            "code": "crash_loop",
+            "message": "The run keeps killing its worker, even when it runs alone.",
+        }
+    },
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Claimant:
+    """A worker, and which runs it takes. None means any."""
+
+    id: str
+    lease_seconds: float
+    programs: Collection[str] | None = None
+    queues: Collection[str] | None = None
+    roots: Collection[str] | None = None
+
+    def takes(self, run: RunRow) -> bool:
+        pairs = (run.program, self.programs), (run.queue, self.queues), (run.root, self.roots)
+        return all(allowed is None or value in allowed for value, allowed in pairs)
+
+    def filter(self) -> tuple[str, list[Any]]:
+        sql, parameters = "", []
+        for column, allowed in ("program", self.programs), ("queue", self.queues), ("root", self.roots):
+            if allowed is not None:
+                values = list(allowed)
+                sql += f" AND {column} IN {marks(values)}"
+                parameters += values
+        return sql, parameters
+
+
+class Claim(NamedTuple):
+    run: RunRow
+    events: list[Event]
+
+
+@dataclass(slots=True)
+class Write:
+    """What a holder commits in one go. `after` is the last `seq` that it knows to be stored."""
+
+    run: str
+    epoch: int
+    after: int
+    events: Sequence[Event]
+    usage: Usage
+    effects: Sequence[Effect]
+
+
+class Receipt(NamedTuple):
+    """What the holder should look into after a write."""
+
+    signals: int
+    stop: Stop | None
+
+
+def lease(tx: Transaction, run: RunRow, claimant: Claimant) -> None:
+    run.status, run.ready_at, run.epoch = "running", None, run.epoch + 1
+    run.worker, run.lease_until = claimant.id, tx.now + claimant.lease_seconds
+
+
+def claim(tx: Transaction, claimant: Claimant, count: int) -> list[Claim]:
+    """Lease up to `count` runs that are ready, most urgent first."""
+    allowed, parameters = claimant.filter()
+    runs = rows.select(
+        tx,
+        f"priority IN (0, 1, 2, 3) AND ready_at <= ?{allowed} ORDER BY priority, ready_at, id LIMIT ?{tx.skip_locked}",
+        (tx.time, *parameters, count),
+    )
+    claims = []
+    for run in runs:
+        if run.epoch:
+            drafts.clear(tx, run.id)
+        lease(tx, run, claimant)
+        rows.save(tx, run)
+        claims.append(Claim(run, rows.journal(tx, run.id)))
+        if run.crashes >= SUSPECT_CRASHES:
+            break
+    return claims
+
+
+def renew(tx: Transaction, claimant: Claimant, held: Collection[str]) -> set[str]:
+    """Extend the leases that this worker still has, and return their runs."""
+    until = tx.now + claimant.lease_seconds
+    tx.run("UPDATE perdure_workers SET alive_until = ? WHERE id = ?", (until, claimant.id))
+    sql = f"UPDATE perdure_runs SET lease_until = ? WHERE worker = ? AND id IN {marks(held)} RETURNING id"
+    return {run_id for (run_id,) in tx.rows(sql, (until, claimant.id, *held))}
+
+
+_FENCE = f"""
+WITH w (run, epoch, old, new, progress, {rows.USAGE_COLUMNS}) AS (VALUES {{}})
+UPDATE perdure_runs SET seq = w.new, crashes = crashes * (1 - w.progress), alone = alone * (1 - w.progress),
+    {", ".join(f"{name} = w.{name}" for name in Usage._fields[:-1])}, cost = CAST(w.cost AS DOUBLE PRECISION)
+FROM w WHERE id = w.run AND perdure_runs.epoch = w.epoch AND seq = w.old AND status = 'running'
+RETURNING id, signals, stop"""
+
+
+def append(tx: Transaction, writes: Sequence[Write]) -> list[Receipt | None]:
+    """Commit for many runs at once. A write whose lease is gone gets None, and changes nothing."""
+    fences = [
+        (
+            w.run,
+            w.epoch,
+            w.after,
+            w.after + len(w.events),
+            int(any(e.type in PROGRESS for e in w.events)),
+            *w.usage,
+        )
+        for w in writes
+    ]
+    # Updating the row is the fence: it takes the lock, so a takeover comes wholly before or wholly after.
+    passed = tx.rows(_FENCE.format(row_marks(fences)), [value for fence in fences for value in fence])
+    receipts = {run_id: Receipt(signals, stop) for run_id, signals, stop in passed}
+    rows.insert_events(tx, [event for write in writes if write.run in receipts for event in write.events])
+    for write in writes:
+        if write.run in receipts:
+            for effect in write.effects:
+                effect(tx)
+    return [receipts.get(write.run) or _applied(tx, write) for write in writes]
+
+
+def _applied(tx: Transaction, write: Write) -> Receipt | None:
+    """A write is sent again when its commit went unanswered, and that commit may have happened."""
+    found = tx.row(
+        "SELECT signals, stop FROM perdure_runs WHERE id = ? AND epoch = ? AND seq = ? AND status = 'running'",
+        (write.run, write.epoch, write.after + len(write.events)),
+    )
+    return Receipt(*found) if found else None
+
+
+def release(tx: Transaction, write: Write, last: Entry | None, wake_at: float | None) -> list[Event] | None:
+    """Commit a holder's last write and give up its lease. Returns the events that the store added."""
+    if not append(tx, [write])[0]:
+        return None
+    return lifecycle.settle(tx, rows.get(tx, write.run), last, wake_at)
+
+
+def mark_alone(tx: Transaction, run_id: str) -> None:
+    tx.run("UPDATE perdure_runs SET alone = 1 WHERE id = ?", (run_id,))
+
+
+def mark_checkpoint(tx: Transaction, run_id: str) -> None:
+    """Later turns of the conversation need nothing from before this run."""
+    tx.run("UPDATE perdure_runs SET checkpoint = 1 WHERE id = ?", (run_id,))
+
+
+def recover(tx: Transaction, mine: Collection[str]) -> None:
+    """Take back the runs of workers that died or froze."""
+    for run in rows.select(tx, f"worker IS NOT NULL AND lease_until <= ?{tx.skip_locked}", (tx.now,)):
+        run = rows.get(tx, run.id)  # ending a relative may have changed it
+        if run.id not in mine and run.status == "running":
+            run.crashes += 1
+            lifecycle.settle(tx, run, _POISONED if run.alone and not run.stop else None)
+
+
+def expire(tx: Transaction) -> None:
+    """Act on deadlines and on requests that nobody decided. Call it again while any are due."""
+    due = "SELECT id FROM perdure_runs WHERE deadline_at <= ? ORDER BY deadline_at LIMIT ?"
+    for (run_id,) in tx.rows(due, (tx.time, _SWEEP_ROWS)):
+        lifecycle.request_stop(tx, run_id, "deadline")
+    requests.expire(tx, _SWEEP_ROWS)

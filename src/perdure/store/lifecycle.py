@@ -1,0 +1,198 @@
+"""How a run changes state. `settle` is the only way out of a lease, and `end` the only way to an ending.
+
+Somebody with no lease writes a signal. If a worker holds the run, it moves the signal into the journal;
+if not, the sender does. Both lock the run's row, so a run never parks or ends over an unread signal.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from perdure.core.errors import Conflict
+from perdure.core.events import Entry, Event, loose_ends
+from perdure.core.jsontext import dumps
+from perdure.store import drafts, rows
+from perdure.store.rows import RunRow, Stop
+from perdure.store.transaction import Transaction
+
+_STOPPED: dict[str, Entry] = {
+    "cancel": ("run.cancelled", {}),
+    "deadline": ("run.failed", {"error": {"code": "deadline", "message": "The run passed its deadline."}}),
+}
+
+
+def deliver(tx: Transaction, run: RunRow, entry: Entry, *, wake: bool = True) -> None:
+    """Get an event into the journal of a locked run. One that has ended never changes."""
+    if run.ended:
+        return
+    if run.status == "running":
+        tx.run(
+            """INSERT INTO perdure_signals
+               SELECT ?, coalesce(max(number), 0) + 1, ?, ? FROM perdure_signals WHERE run = ?""",
+            (run.id, entry[0], dumps(entry[1]), run.id),
+        )
+        run.signals += 1
+    else:
+        rows.append(tx, run, [entry])
+        if wake and run.status == "waiting":
+            run.status, run.ready_at = "queued", tx.time
+    rows.save(tx, run)
+
+
+def signals(tx: Transaction, run_id: str) -> list[tuple[int, Entry]]:
+    found = tx.rows("SELECT number, type, data FROM perdure_signals WHERE run = ? ORDER BY number", (run_id,))
+    return [(number, (type, from_json(data))) for number, type, data in found]
+
+
+def drop_signals(tx: Transaction, run_id: str, through: int) -> None:
+    count = tx.run("DELETE FROM perdure_signals WHERE run = ? AND number <= ?", (run_id, through))
+    tx.run("UPDATE perdure_runs SET signals = signals - ? WHERE id = ?", (count, run_id))
+
+
+def settle(tx: Transaction, run: RunRow, last: Entry | None, wake_at: float | None = None) -> list[Event]:
+    """Take the lease off a locked run, and return the events that this adds.
+
+    `last` is what its holder wants to write: an ending or `run.waiting`. With None it goes back in the queue.
+    """
+    unread = [entry for _, entry in signals(tx, run.id)] if run.signals else []
+    if unread:
+        tx.run("DELETE FROM perdure_signals WHERE run = ?", (run.id,))
+        news = {type for type, data in unread if "origin" not in data}
+        # The program has not seen these. It runs again rather than sleep on them or leave a message unanswered.
+        if last and (news if last[0] == "run.waiting" else last[0] == "run.completed" and "message.received" in news):
+            last = None
+    events = rows.append(tx, run, unread)
+    run.signals, run.worker, run.lease_until, run.alone = 0, None, None, 0
+    stop, run.stop = run.stop, None
+
+    if last and last[0] != "run.waiting":
+        return events + end(tx, run, last)
+    if stop in _STOPPED or run.held:
+        return events + end(tx, run, _STOPPED[stop if stop in _STOPPED else "cancel"])
+    if stop == "pause":
+        run.status, run.ready_at, last = "paused", None, ("run.paused", {})
+    elif last:
+        run.status, run.ready_at = "waiting", wake_at
+    else:
+        run.status, run.ready_at = "queued", tx.time
+    events += rows.append(tx, run, [last] if last else [])
+    rows.save(tx, run)
+    return events
+
+
+def end(tx: Transaction, run: RunRow, ending: Entry) -> list[Event]:
+    """End a run, and in the same transaction tell its parent and pass its conversation on."""
+    type, data = ending
+    run.status = type.removeprefix("run.")  # type: ignore[assignment]
+    run.ended_at, run.ready_at, run.deadline_at = tx.time, None, None
+    run.error_code = data["error"]["code"] if "error" in data else None
+    entries: list[Entry] = []
+    if run.status != "completed":
+        draft = drafts.read(tx, run.id, run.epoch)
+        entries = loose_ends(rows.journal(tx, run.id), draft.text() if draft else "")
+        drafts.clear(tx, run.id)
+    usage = rows.family_usage(tx, run.id) if run.dependants else run.usage
+    data = {**data, "usage": usage._asdict()}
+    events = rows.append(tx, run, [*entries, (type, data)])
+    rows.save(tx, run)
+
+    if run.dependants:
+        _close_requests(tx, run)
+        if run.status != "completed":  # a child that was spawned may outlive a parent that succeeded
+            request_stop(tx, run.id, "cancel")
+    if run.parent:
+        report: dict[str, Any] = {"key": run.parent_key, "run": run.id, "status": run.status, **data}
+        deliver(tx, rows.lock(tx, run.parent), ("child.completed", report))
+    if run.turn is not None:
+        _pass_turn(tx, run)
+    return events
+
+
+def request_stop(tx: Transaction, run_id: str, stop: Stop) -> None:
+    """Cancel, pause or time out a run and its descendants. Only a live lease holder is waited for."""
+    for member in rows.family(tx, run_id):
+        if member.ended:
+            continue
+        run = rows.lock(tx, member.id)  # ending an ancestor may have changed it
+        if run.ended or run.stop in _STOPPED or (stop == "pause" and (run.held or run.status == "paused")):
+            continue
+        run.stop = "cancel" if stop == "deadline" and run.id != run_id else stop
+        if stop != "pause":
+            run.deadline_at = None
+        if run.status == "running" and (run.lease_until or 0) > tx.now:
+            rows.save(tx, run)
+        else:
+            settle(tx, run, None)
+
+
+def resume(tx: Transaction, run_id: str) -> None:
+    for member in rows.family(tx, run_id):
+        run = rows.lock(tx, member.id)
+        if run.stop == "pause":
+            run.stop = None
+            rows.save(tx, run)
+        elif run.status == "paused":
+            run.status = "queued"
+            if run.turn is None or active_run(tx, run) == run.id:
+                run.ready_at = max(tx.time, run.start_at or 0)
+            rows.save(tx, run)
+
+
+def send(tx: Transaction, run_id: str, message: Any) -> None:
+    run = rows.lock(tx, run_id)
+    if run.ended or run.stop in _STOPPED:
+        raise Conflict(f"Run {run_id} is over and takes no more messages. Submit a new run.")
+    deliver(tx, run, ("message.received", {"message": message}))
+
+
+def surface(tx: Transaction, run: RunRow, entry: Entry) -> None:
+    """Repeat a descendant's request or decision on the root, where people are watching."""
+    if run.parent:
+        deliver(tx, rows.lock(tx, run.root), (entry[0], {**entry[1], "origin": run.id}), wake=False)
+
+
+def decision_entry(request: Event, decision: dict[str, Any]) -> Entry:
+    if request.type == "approval.requested":
+        return "approval.decided", {"call_id": request.data["call_id"], "approved": False, **decision}
+    return "question.answered", {"id": request.data["id"], "key": request.data["key"], **decision}
+
+
+def _close_requests(tx: Transaction, run: RunRow) -> None:
+    closed = tx.rows(
+        "UPDATE perdure_requests SET expires_at = NULL WHERE run = ? AND expires_at IS NOT NULL RETURNING seq",
+        (run.id,),
+    )
+    for (seq,) in closed:
+        (request,) = rows.journal(tx, run.id, seq - 1, 1)
+        surface(tx, run, decision_entry(request, {"reason": f"The run is {run.status}."}))
+
+
+def active_run(tx: Transaction, run: RunRow) -> str | None:
+    """Lock a run's conversation, and return whose turn it is."""
+    sql = f"SELECT active_run FROM perdure_conversations WHERE tenant = ? AND user_id = ? AND id = ?{tx.for_update}"
+    found: Sequence[str | None] = tx.row(sql, (run.tenant, run.user_id, run.conversation)) or [None]
+    return found[0]
+
+
+def open_turns(tx: Transaction, run: RunRow, since: int, limit: int = 2**31 - 1) -> list[RunRow]:
+    return rows.select(
+        tx,
+        """tenant = ? AND user_id = ? AND conversation = ? AND turn >= ? AND ended_at IS NULL
+           ORDER BY turn LIMIT ?""",
+        (run.tenant, run.user_id, run.conversation, since, limit),
+    )
+
+
+def _pass_turn(tx: Transaction, ended: RunRow) -> None:
+    if active_run(tx, ended) != ended.id:
+        return
+    following = [rows.lock(tx, run.id) for run in open_turns(tx, ended, ended.turn or 0, 1)]
+    tx.run(
+        "UPDATE perdure_conversations SET active_run = ? WHERE tenant = ? AND user_id = ? AND id = ?",
+        (following[0].id if following else None, ended.tenant, ended.user_id, ended.conversation),
+    )
+    for run in following:
+        if run.status == "queued":
+            run.ready_at = max(tx.time, run.start_at or 0)
+            rows.save(tx, run)

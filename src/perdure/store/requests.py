@@ -1,0 +1,99 @@
+"""Approvals and questions. The first decision wins, and each one reaches exactly the call it was for.
+
+A request's row is open while it has `expires_at`. What was asked is in the journal, not here.
+"""
+
+from typing import Any
+
+from perdure.core.errors import Conflict, Forbidden, NotFound
+from perdure.core.events import Event
+from perdure.core.jsontext import digest
+from perdure.store import lifecycle, rows
+from perdure.store.rows import RunRow
+from perdure.store.transaction import Transaction
+
+_ASKED = "SELECT e.* FROM perdure_requests r JOIN perdure_events e ON e.run = r.run AND e.seq = r.seq"
+
+
+def id_of(request: Event) -> str:
+    found: str = request.data.get("id") or request.data["call_id"]
+    return found
+
+
+def insert(tx: Transaction, run: RunRow, request: Event) -> None:
+    row = (run.id, id_of(request), run.root, request.seq, request.data["expires_at"], None)
+    tx.insert("perdure_requests", [row])
+    tx.woke = True
+
+
+def open_request(tx: Transaction, run_id: str, seq: int) -> None:
+    """Runs in the transaction that stores the request's event."""
+    run, (request,) = rows.lock(tx, run_id), rows.journal(tx, run_id, seq - 1, 1)
+    run.dependants += 1
+    rows.save(tx, run)
+    insert(tx, run, request)
+    lifecycle.surface(tx, run, (request.type, request.data))
+
+
+def pending(tx: Transaction, run_id: str) -> list[Event]:
+    """The open requests of a run and its descendants, oldest first."""
+    where = f"r.run IN ({rows.FAMILY}) AND r.expires_at IS NOT NULL ORDER BY e.time, e.run, e.seq"
+    return rows.to_events(tx.rows(f"{_ASKED} WHERE {where}", (run_id,)))
+
+
+def decide(
+    tx: Transaction, run_id: str, type: str, request_id: str, decision: dict[str, Any], user: str | None
+) -> None:
+    """Decide a request of this run's family: as the end user `user`, or with None as an operator."""
+    root = rows.get(tx, run_id).root
+    where = "r.root = ? AND r.id = ? AND e.type = ?"
+    found = rows.to_events(tx.rows(f"{_ASKED} WHERE {where}", (root, request_id, type)))
+    if not found:
+        kind = type.partition(".")[0]
+        raise NotFound(f"Run {run_id} has no {kind} {request_id!r}. See what it waits for with pending().")
+    request = found[0]
+    run = rows.lock(tx, request.run)
+    if user is not None:
+        if user != run.user_id or request.data["needs"] != "user":
+            raise Forbidden(f"User {user!r} may not decide {request_id!r}. Ask an operator.")
+        if "arguments" in decision:
+            raise Forbidden("Only an operator may edit a call's arguments.")
+    options = request.data.get("options")
+    if options and decision["answer"] not in options:
+        raise Conflict(f"The answer must be one of {options}.", code="bad_answer")
+
+    sql = "SELECT expires_at, decision FROM perdure_requests WHERE run = ? AND id = ?"
+    expires_at, earlier = tx.row(sql, (run.id, request_id))
+    if earlier == _digest(decision):
+        return
+    if earlier == _digest(_EXPIRED) or (expires_at is not None and expires_at <= tx.time):
+        raise Conflict(f"{request_id!r} has expired and can no longer be decided.")
+    if earlier:
+        raise Conflict(f"{request_id!r} was already decided differently, and the first decision stands.")
+    if expires_at is None or run.stop in ("cancel", "deadline"):
+        raise Conflict(f"Run {run.id} is over, so {request_id!r} can no longer be decided.")
+    _record(tx, run, request, decision)
+
+
+def expire(tx: Transaction, limit: int) -> None:
+    due = "r.expires_at <= ? ORDER BY r.expires_at LIMIT ?"
+    for request in rows.to_events(tx.rows(f"{_ASKED} WHERE {due}", (tx.time, limit))):
+        _record(tx, rows.lock(tx, request.run), request, _EXPIRED)
+
+
+_EXPIRED = {"expired": True, "reason": "Nobody decided in time."}
+
+
+def _digest(decision: dict[str, Any]) -> str:
+    return digest([decision.get(name) for name in ("approved", "arguments", "answer", "expired")])
+
+
+def _record(tx: Transaction, run: RunRow, request: Event, decision: dict[str, Any]) -> None:
+    if tx.run(
+        """UPDATE perdure_requests SET decision = ?, expires_at = NULL
+           WHERE run = ? AND id = ? AND expires_at IS NOT NULL""",
+        (_digest(decision), run.id, id_of(request)),
+    ):
+        entry = lifecycle.decision_entry(request, decision)
+        lifecycle.deliver(tx, run, entry)
+        lifecycle.surface(tx, run, entry)

@@ -1,0 +1,145 @@
+"""A run's row and its journal. Whoever changes either holds the row's lock."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from operator import attrgetter
+from typing import Any, Literal
+
+from pydantic_core import from_json
+
+from perdure.core.errors import NotFound
+from perdure.core.events import ENDED, Entry, Event, Status
+from perdure.core.jsontext import dumps
+from perdure.core.usage import Usage
+from perdure.store.transaction import Transaction
+
+Stop = Literal["cancel", "pause", "deadline"]
+PRIORITIES = ("critical", "high", "normal", "low")
+
+
+@dataclass(slots=True)
+class RunRow:
+    id: str
+    program: str
+    root: str
+    created_at: float
+    tenant: str = ""
+    user_id: str = ""
+    conversation: str | None = None
+    turn: int | None = None
+    """Its place in the conversation. A child shares the conversation but takes no turn."""
+    parent: str | None = None
+    parent_key: str | None = None
+    depth: int = 0
+    held: int = 0
+    """1 if it runs inside its caller's tool. It never parks, and it cannot outlive that process."""
+    retry_of: str | None = None
+    queue: str = "default"
+    priority: int = PRIORITIES.index("normal")
+    start_at: float | None = None
+    status: Status = "queued"
+    stop: Stop | None = None
+    """What somebody has asked of the lease holder."""
+    ready_at: float | None = None
+    """From when a worker may claim it. None while only a signal or its turn can wake it."""
+    deadline_at: float | None = None
+    ended_at: float | None = None
+    error_code: str | None = None
+    seq: int = 0
+    signals: int = 0
+    """How many signals wait to be moved into the journal."""
+    dependants: int = 0
+    """How many children and requests it has made. Most runs have none, and skip those queries."""
+    epoch: int = 0
+    worker: str | None = None
+    lease_until: float | None = None
+    crashes: int = 0
+    """Leases lost since it last finished any work."""
+    alone: int = 0
+    usage: Usage = Usage()  # noqa: RUF009 - a tuple
+    """Its own, without its children's."""
+
+    @property
+    def ended(self) -> bool:
+        return self.status in ENDED
+
+
+_NAMES = [field.name for field in fields(RunRow)][:-1]
+_CHANGING = _NAMES[_NAMES.index("status") :]
+USAGE_COLUMNS = ", ".join(Usage._fields)
+COLUMNS = f"{', '.join(_NAMES)}, {USAGE_COLUMNS}"
+_SAVE = f"UPDATE perdure_runs SET {', '.join(f'{name} = ?' for name in _CHANGING)} WHERE id = ?"
+_values, _changes = attrgetter(*_NAMES), attrgetter(*_CHANGING, "id")
+
+
+def to_run(values: Sequence[Any]) -> RunRow:
+    return RunRow(*values[: len(_NAMES)], Usage(*values[len(_NAMES) :]))  # type: ignore[call-arg]
+
+
+def select(tx: Transaction, where: str, parameters: Sequence[Any] = ()) -> list[RunRow]:
+    return [to_run(row) for row in tx.rows(f"SELECT {COLUMNS} FROM perdure_runs WHERE {where}", parameters)]
+
+
+def get(tx: Transaction, run_id: str, locking: str = "") -> RunRow:
+    for run in select(tx, f"id = ?{locking}", (run_id,)):
+        return run
+    raise NotFound(f"There is no run {run_id!r} in this database. It may have been erased.")
+
+
+def lock(tx: Transaction, run_id: str) -> RunRow:
+    return get(tx, run_id, tx.for_update)
+
+
+def insert(tx: Transaction, run: RunRow, events: Sequence[Event]) -> None:
+    run.seq = len(events)
+    tx.insert(f"perdure_runs ({COLUMNS})", [_values(run) + run.usage])
+    insert_events(tx, events)
+
+
+def save(tx: Transaction, run: RunRow) -> None:
+    tx.run(_SAVE, _changes(run))
+    tx.changed.add(run.id)
+    tx.woke |= run.ready_at is not None
+
+
+def insert_events(tx: Transaction, events: Iterable[Event]) -> None:
+    tx.insert("perdure_events", [(e.run, e.seq, e.type, e.timestamp, dumps(e.data)) for e in events])
+
+
+def append(tx: Transaction, run: RunRow, entries: Sequence[Entry]) -> list[Event]:
+    """Add to the journal of a run that nobody holds. The caller saves the row."""
+    events = [Event(run.id, seq, type, tx.time, data) for seq, (type, data) in enumerate(entries, run.seq + 1)]
+    insert_events(tx, events)
+    run.seq += len(events)
+    return events
+
+
+def to_events(rows: Iterable[Sequence[Any]]) -> list[Event]:
+    return [Event(run, seq, type, time, from_json(data)) for run, seq, type, time, data in rows]
+
+
+def journal(tx: Transaction, run_id: str, after: int = 0, limit: int = 2**31 - 1) -> list[Event]:
+    sql = "SELECT * FROM perdure_events WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?"
+    return to_events(tx.rows(sql, (run_id, after, limit)))
+
+
+FAMILY = """WITH RECURSIVE family (id) AS (
+    SELECT id FROM perdure_runs WHERE id = ?
+    UNION ALL SELECT child.id FROM perdure_runs child JOIN family ON child.parent = family.id
+) SELECT id FROM family"""
+"""The ids of a run and all its descendants."""
+
+
+def family(tx: Transaction, run_id: str) -> list[RunRow]:
+    """A run and its descendants, ancestors first, which is the order to lock them in."""
+    return select(tx, f"id IN ({FAMILY}) ORDER BY depth, id", (run_id,)) or [get(tx, run_id)]
+
+
+def total_usage(tx: Transaction, source: str, parameters: Sequence[Any]) -> Usage:
+    counts = ", ".join(f"CAST(coalesce(sum({name}), 0) AS BIGINT)" for name in Usage._fields[:-1])
+    cost = "CASE WHEN count(cost) = count(*) THEN coalesce(sum(cost), 0.0) END"
+    return Usage(*tx.row(f"SELECT {counts}, {cost} FROM {source}", parameters))
+
+
+def family_usage(tx: Transaction, run_id: str) -> Usage:
+    return total_usage(tx, f"perdure_runs WHERE id IN ({FAMILY})", (run_id,))

@@ -1,0 +1,100 @@
+"""The tables. A released migration never changes: add the next one, and keep it working beside the last.
+
+Payloads are TEXT, because `jsonb` refuses NUL and reorders keys, which would lose a provider's prompt
+cache after a resume. An absent tenant or user is '', so that owners can be part of unique keys.
+"""
+
+from perdure.core.errors import UsageError
+from perdure.store.transaction import Transaction
+
+_USAGE = """
+    input_tokens BIGINT NOT NULL, output_tokens BIGINT NOT NULL, cache_read_tokens BIGINT NOT NULL,
+    cache_write_tokens BIGINT NOT NULL, reasoning_tokens BIGINT NOT NULL, calls BIGINT NOT NULL,
+    estimated_calls BIGINT NOT NULL, cost DOUBLE PRECISION"""
+
+MIGRATIONS = [
+    f"""
+CREATE TABLE perdure_runs (
+    id TEXT PRIMARY KEY, program TEXT NOT NULL, root TEXT NOT NULL, created_at DOUBLE PRECISION NOT NULL,
+    tenant TEXT NOT NULL, user_id TEXT NOT NULL, conversation TEXT, turn INTEGER,
+    parent TEXT, parent_key TEXT, depth INTEGER NOT NULL, held INTEGER NOT NULL, retry_of TEXT,
+    queue TEXT NOT NULL, priority INTEGER NOT NULL, start_at DOUBLE PRECISION,
+    status TEXT NOT NULL, stop TEXT, ready_at DOUBLE PRECISION, deadline_at DOUBLE PRECISION,
+    ended_at DOUBLE PRECISION, error_code TEXT,
+    seq INTEGER NOT NULL, signals INTEGER NOT NULL, dependants INTEGER NOT NULL,
+    epoch INTEGER NOT NULL, worker TEXT, lease_until DOUBLE PRECISION,
+    crashes INTEGER NOT NULL, alone INTEGER NOT NULL, checkpoint INTEGER, {_USAGE}
+);
+CREATE INDEX perdure_runs_ready ON perdure_runs (priority, ready_at, id) WHERE ready_at IS NOT NULL;
+CREATE INDEX perdure_runs_leased ON perdure_runs (worker) WHERE worker IS NOT NULL;
+CREATE INDEX perdure_runs_deadline ON perdure_runs (deadline_at) WHERE deadline_at IS NOT NULL;
+CREATE INDEX perdure_runs_children ON perdure_runs (parent) WHERE parent IS NOT NULL;
+CREATE INDEX perdure_runs_owner ON perdure_runs (tenant, user_id, conversation, turn);
+CREATE UNIQUE INDEX perdure_runs_retry ON perdure_runs (retry_of) WHERE retry_of IS NOT NULL;
+
+CREATE TABLE perdure_events (
+    run TEXT NOT NULL, seq INTEGER NOT NULL, type TEXT NOT NULL, time DOUBLE PRECISION NOT NULL,
+    data TEXT NOT NULL, PRIMARY KEY (run, seq)
+);
+
+CREATE TABLE perdure_signals (
+    run TEXT NOT NULL, number INTEGER NOT NULL, type TEXT NOT NULL, data TEXT NOT NULL,
+    PRIMARY KEY (run, number)
+);
+
+CREATE TABLE perdure_requests (
+    run TEXT NOT NULL, id TEXT NOT NULL, root TEXT NOT NULL, seq INTEGER NOT NULL,
+    expires_at DOUBLE PRECISION, decision TEXT, PRIMARY KEY (run, id)
+);
+CREATE INDEX perdure_requests_root ON perdure_requests (root, id);
+CREATE INDEX perdure_requests_open ON perdure_requests (expires_at) WHERE expires_at IS NOT NULL;
+
+CREATE TABLE perdure_conversations (
+    tenant TEXT NOT NULL, user_id TEXT NOT NULL, id TEXT NOT NULL, title TEXT, active_run TEXT,
+    turns INTEGER NOT NULL, base TEXT, base_turn INTEGER,
+    created_at DOUBLE PRECISION NOT NULL, updated_at DOUBLE PRECISION NOT NULL,
+    PRIMARY KEY (tenant, user_id, id)
+);
+
+CREATE TABLE perdure_keys (
+    tenant TEXT NOT NULL, user_id TEXT NOT NULL, key TEXT NOT NULL, digest TEXT NOT NULL, run TEXT NOT NULL,
+    PRIMARY KEY (tenant, user_id, key)
+);
+CREATE INDEX perdure_keys_run ON perdure_keys (run);
+
+CREATE TABLE perdure_drafts (
+    run TEXT NOT NULL, epoch INTEGER NOT NULL, after_seq INTEGER NOT NULL, position INTEGER NOT NULL,
+    pieces TEXT NOT NULL
+);
+CREATE INDEX perdure_drafts_run ON perdure_drafts (run);
+
+CREATE TABLE perdure_spent (
+    tenant TEXT NOT NULL, user_id TEXT NOT NULL, program TEXT NOT NULL,
+    created_at DOUBLE PRECISION NOT NULL, {_USAGE}
+);
+CREATE INDEX perdure_spent_owner ON perdure_spent (tenant, user_id);
+
+CREATE TABLE perdure_programs (name TEXT PRIMARY KEY);
+
+CREATE TABLE perdure_workers (
+    id TEXT PRIMARY KEY, host TEXT NOT NULL, pid INTEGER NOT NULL, programs TEXT NOT NULL,
+    queues TEXT NOT NULL, concurrency INTEGER NOT NULL, alive_until DOUBLE PRECISION NOT NULL
+)
+""",
+]
+FORMAT = len(MIGRATIONS)
+
+
+def migrate(tx: Transaction) -> None:
+    """Bring the tables up to this release's format."""
+    tx.run("CREATE TABLE IF NOT EXISTS perdure_format (version INTEGER PRIMARY KEY)")
+    found = tx.row("SELECT max(version) FROM perdure_format")[0] or 0
+    if found > FORMAT:
+        raise UsageError(
+            f"This database is in format {found}, and this release of Perdure knows formats up to {FORMAT}. "
+            "Upgrade Perdure."
+        )
+    for version, migration in enumerate(MIGRATIONS[found:], found + 1):
+        for statement in migration.split(";"):
+            tx.run(statement)
+        tx.run("INSERT INTO perdure_format VALUES (?)", (version,))

@@ -1,0 +1,194 @@
+"""Every way that a run comes to exist: submit, a child, a retry and a fork."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from perdure.core.errors import Conflict, UsageError
+from perdure.core.events import Entry, Event, fork_prefix, retry_prefix, unknown_calls
+from perdure.core.ids import new_id, run_id
+from perdure.core.jsontext import digest
+from perdure.store import leases, lifecycle, rows
+from perdure.store.leases import Claim, Claimant
+from perdure.store.rows import RunRow
+from perdure.store.transaction import Transaction
+
+OnBusy = Literal["queue", "reject", "interrupt", "steer"]
+
+
+@dataclass(slots=True)
+class Submission:
+    run: RunRow
+    queued: dict[str, Any]
+    """The data of `run.queued`: the input, the metadata and the program's options."""
+    on_busy: OnBusy = "queue"
+    idempotency_key: str | None = None
+    claimant: Claimant | None = None
+    """A worker with a free slot, which takes the lease in the same transaction."""
+    inherited: Sequence[Entry] = ()
+
+
+def submit(tx: Transaction, submission: Submission) -> Claim:
+    """Store a run, or find the one that stands for it. It has events only if it was claimed."""
+    run = replace(submission.run)
+    if submission.idempotency_key and (earlier := _use_key(tx, submission)):
+        return Claim(rows.get(tx, earlier), [])
+    my_turn = True
+    if run.conversation and not run.parent:
+        if active := _join_conversation(tx, run):
+            if submission.on_busy == "steer" and active.program == run.program and active.stop in (None, "pause"):
+                return _steer(tx, active, submission)
+            _make_way(tx, active, submission.on_busy)
+        my_turn = take_turn(tx, run)
+    if my_turn and submission.claimant and not run.start_at:
+        leases.lease(tx, run, submission.claimant)
+    elif my_turn:
+        run.ready_at = max(tx.time, run.start_at or 0)
+    tx.woke |= bool(run.ready_at or run.deadline_at)
+    entries = [("run.queued", submission.queued), *submission.inherited]
+    events = [Event(run.id, seq, type, run.created_at, data) for seq, (type, data) in enumerate(entries, 1)]
+    rows.insert(tx, run, events)
+    return Claim(run, events if run.worker else [])
+
+
+def start_child(tx: Transaction, submission: Submission) -> None:
+    """Runs in the transaction that stores the parent's `child.started`."""
+    parent = rows.lock(tx, submission.run.parent or "")
+    parent.dependants += 1
+    rows.save(tx, parent)
+    child = submit(tx, submission).run
+    if parent.stop:
+        lifecycle.request_stop(tx, child.id, "pause" if parent.stop == "pause" else "cancel")
+
+
+def retry(tx: Transaction, failed_id: str) -> RunRow:
+    """Start again from where a run stopped. A run has one retry: a second would repeat the first's work."""
+    members = rows.family(tx, rows.lock(tx, failed_id).id)
+    failed = members[0]
+    if failed.parent:
+        raise Conflict(f"Run {failed_id} is a child. Retry its root, {failed.root}.")
+    if failed.status not in ("failed", "cancelled"):
+        raise Conflict(f"Run {failed_id} is {failed.status}. Only a failed or cancelled run is retried; try fork.")
+    if not all(member.ended for member in members):
+        raise Conflict(f"Children of run {failed_id} are still stopping. Try again in a moment.")
+    for earlier in rows.select(tx, "retry_of = ?", (failed_id,)):
+        return earlier
+    new = run_id()
+    return _retry(tx, failed, new, new, None)
+
+
+def _retry(tx: Transaction, failed: RunRow, new: str, root: str, parent: str | None) -> RunRow:
+    events = rows.journal(tx, failed.id)
+    prefix = retry_prefix(events)
+    settled = {event.key for event in prefix if event.type == "child.completed"}
+    inherited: list[Entry] = []
+    children: list[tuple[RunRow, str]] = []
+    for event in prefix:
+        data = event.data
+        if event.type == "child.started" and event.key not in settled and not data.get("held"):
+            child = rows.get(tx, data["run"])
+            if child.status == "completed":  # it ended too late for its parent to hear
+                ending = rows.journal(tx, child.id, child.seq - 1)[0].data
+                report = {"key": event.key, "run": child.id, "status": child.status, **ending}
+                inherited += [(event.type, data), ("child.completed", report)]
+                continue
+            children.append((child, run_id()))
+            data = {**data, "run": children[-1][1]}
+        inherited.append((event.type, data))
+    run = replace(
+        _successor(tx, failed, new),
+        root=root,
+        parent=parent,
+        parent_key=failed.parent_key,
+        depth=failed.depth,
+        retry_of=failed.id,
+        dependants=len(children),
+    )
+    queued = {"lineage": failed.id, **events[0].data, "retry_of": failed.id, "inherited": len(inherited) + 1}
+    run = submit(tx, Submission(run, queued, inherited=inherited)).run
+    for child, child_id in children:
+        _retry(tx, child, child_id, root, new)
+    return run
+
+
+def fork(tx: Transaction, origin_id: str, at: int | None, messages: Sequence[Any], options: dict[str, Any]) -> RunRow:
+    """Start a run that shares another's past up to `at`. In a conversation, it begins a new one."""
+    origin, events = rows.get(tx, origin_id), rows.journal(tx, origin_id)
+    if at is not None and not 1 <= at <= len(events):
+        raise UsageError(f"Run {origin_id} has events 1 to {len(events)}, so it cannot be forked at {at}.")
+    inherited = [
+        (event.type, event.data | {"forked": True} if event.data.get("outcome") == "unknown" else event.data)
+        for event in fork_prefix(events, at or len(events))
+    ]
+    inherited += [("message.received", {"message": message}) for message in messages]
+    run = _successor(tx, origin, run_id())
+    run.conversation = new_id("conv") if origin.turn else None
+    if run.conversation:
+        open_conversation(tx, run, origin)
+    queued = {key: value for key, value in events[0].data.items() if key not in ("lineage", "retry_of")}
+    # A call that was cut off after the fork point may have taken effect all the same.
+    unknown = [*queued.get("unknown_calls", ()), *unknown_calls(events)]
+    queued |= {"fork_of": origin_id, "inherited": len(inherited) + 1, "unknown_calls": unknown, **options}
+    return submit(tx, Submission(run, queued, inherited=inherited)).run
+
+
+def _successor(tx: Transaction, old: RunRow, new: str) -> RunRow:
+    owner = old.tenant, old.user_id, old.conversation
+    return RunRow(new, old.program, new, tx.time, *owner, queue=old.queue, priority=old.priority)
+
+
+def _use_key(tx: Transaction, submission: Submission) -> str | None:
+    """Reserve the idempotency key, or return the run that it already stands for."""
+    run = submission.run
+    key = run.tenant, run.user_id, submission.idempotency_key
+    body = digest([run.program, run.conversation, submission.queued])
+    if tx.run("INSERT INTO perdure_keys VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", (*key, body, run.id)):
+        return None
+    earlier_body, earlier = tx.row(
+        "SELECT digest, run FROM perdure_keys WHERE tenant = ? AND user_id = ? AND key = ?", key
+    )
+    if earlier_body != body:
+        raise Conflict(f"The idempotency key {key[2]!r} was used for a different request. Use a new key.")
+    return str(earlier)
+
+
+def open_conversation(tx: Transaction, run: RunRow, base: RunRow | None = None) -> None:
+    """Create a run's conversation if it is new. With `base`, it inherits the turns before that run."""
+    history = (base.conversation, base.turn) if base else (None, None)
+    tx.run(
+        "INSERT INTO perdure_conversations VALUES (?, ?, ?, NULL, NULL, 0, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+        (run.tenant, run.user_id, run.conversation, *history, tx.time, tx.time),
+    )
+
+
+def _join_conversation(tx: Transaction, run: RunRow) -> RunRow | None:
+    open_conversation(tx, run)
+    active = lifecycle.active_run(tx, run)
+    return rows.get(tx, active) if active else None
+
+
+def _steer(tx: Transaction, active: RunRow, submission: Submission) -> Claim:
+    lifecycle.send(tx, active.id, submission.queued["input"])
+    tx.run("UPDATE perdure_keys SET run = ? WHERE run = ?", (active.id, submission.run.id))
+    return Claim(active, [])
+
+
+def _make_way(tx: Transaction, active: RunRow, on_busy: OnBusy) -> None:
+    if on_busy == "reject":
+        raise Conflict(
+            f"Conversation {active.conversation!r} is busy with run {active.id}. Wait for it to end.",
+            code="busy",
+        )
+    if on_busy == "interrupt":
+        for run in reversed(lifecycle.open_turns(tx, active, active.turn or 0)):
+            lifecycle.request_stop(tx, run.id, "cancel")
+
+
+def take_turn(tx: Transaction, run: RunRow) -> bool:
+    """Give a run the next place in its conversation, and say whether it may start now."""
+    run.turn, active = tx.row(
+        """UPDATE perdure_conversations SET turns = turns + 1, active_run = coalesce(active_run, ?), updated_at = ?
+           WHERE tenant = ? AND user_id = ? AND id = ? RETURNING turns, active_run""",
+        (None if run.ended else run.id, tx.time, run.tenant, run.user_id, run.conversation),
+    )
+    return bool(active == run.id)

@@ -1,0 +1,63 @@
+"""The cursor that every operation receives, with the few things that differ between databases."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from perdure.core import clock
+
+
+class Transaction:
+    """SQL is written with `?` placeholders, in what SQLite and PostgreSQL have in common."""
+
+    __slots__ = ("changed", "cursor", "erased", "now", "woke")
+
+    for_update = ""
+    skip_locked = ""
+
+    def __init__(self, cursor: Any, now: float) -> None:
+        self.cursor = cursor
+        self.now = now
+        """The database's own clock, which leases go by."""
+        self.changed: set[str] = set()
+        """Runs whose readers or holder should look again after the commit."""
+        self.woke = False
+        """Whether a run became claimable or a timer was set."""
+        self.erased = False
+
+    @property
+    def time(self) -> float:
+        """What timers and events go by: the database's clock, unless a test has set one."""
+        return clock.fixed or self.now
+
+    def run(self, sql: str, parameters: Sequence[Any] = ()) -> int:
+        self.cursor.execute(sql, parameters)
+        count: int = self.cursor.rowcount
+        return count
+
+    def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        self.run(sql, parameters)
+        rows: list[Any] = self.cursor.fetchall()
+        return rows
+
+    def row(self, sql: str, parameters: Sequence[Any] = ()) -> Any:
+        rows = self.rows(sql, parameters)
+        return rows[0] if rows else None
+
+    def insert(self, into: str, rows: Sequence[Sequence[Any]]) -> None:
+        """One statement for many rows: `executemany` would wait for the GIL once a row."""
+        for start in range(0, len(rows), BATCH_ROWS):
+            batch = rows[start : start + BATCH_ROWS]
+            self.run(f"INSERT INTO {into} VALUES {row_marks(batch)}", [v for row in batch for v in row])
+
+
+BATCH_ROWS = 500
+"""Keeps a statement under every database's limit on parameters."""
+
+
+def marks(values: Collection[Any]) -> str:
+    """Placeholders for `IN`. With no values it matches nothing."""
+    return f"({','.join('?' * len(values)) or 'NULL'})"
+
+
+def row_marks(rows: Sequence[Sequence[Any]]) -> str:
+    return ",".join([marks(rows[0])] * len(rows))
