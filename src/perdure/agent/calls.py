@@ -158,10 +158,7 @@ class Call:
         ]
         unknown = self._loop.transcript.unknown
         if self._in_doubt:
-            demands, reason = (
-                [True],
-                "This call was cut off, and may have taken effect. Approving runs it again.",
-            )
+            demands, reason = ([True], "This call was cut off, and may have taken effect. Approving runs it again.")
         elif unknown and not tool.idempotent:
             digests = {call_digest(tool.name, arguments) for arguments in (self._arguments, self._given)}
             if doubts := [unknown[digest] for digest in digests if digest in unknown]:
@@ -242,10 +239,7 @@ class Call:
         if self._in_doubt or isinstance(error, OutcomeUnknown):
             return {"outcome": "unknown", "result": UNKNOWN_RESULT}
         if isinstance(error, ToolError):
-            return {
-                "outcome": "denied" if isinstance(error, Denied) else "error",
-                "result": clean(str(error)),
-            }
+            return {"outcome": "denied" if isinstance(error, Denied) else "error", "result": clean(str(error))}
         failure = describe(error)
         if not isinstance(error, Abort):
             log.warning("Tool %r failed.\n%s", self._call.name, failure.get("traceback", failure["message"]))

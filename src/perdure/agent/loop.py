@@ -44,11 +44,7 @@ class LoopContext(Context):
     def compact(self, messages: list[Message]) -> None:
         """From now on, give the model these in place of `self.messages`. The journal keeps the originals."""
         unknown = list(self.loop.transcript.unknown)
-        data = {
-            "messages": plain([message.to_json() for message in messages]),
-            "heard": self.heard,
-            "unknown": unknown,
-        }
+        data = {"messages": plain([message.to_json() for message in messages]), "heard": self.heard, "unknown": unknown}
         self.attempt.record("context.compacted", data, partial(leases.mark_checkpoint, run_id=self.run_id))
         self.heard = 0
         self.loop.catch_up()

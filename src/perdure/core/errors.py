@@ -132,11 +132,7 @@ class ModelError(PerdureError):
     """A model call failed. Every provider's errors are sorted into the same few codes."""
 
     def __init__(
-        self,
-        message: str,
-        *,
-        code: ModelErrorCode = "outage",
-        retry_after_seconds: float | None = None,
+        self, message: str, *, code: ModelErrorCode = "outage", retry_after_seconds: float | None = None
     ) -> None:
         super().__init__(message, code=code)
         self.retry_after_seconds = retry_after_seconds

@@ -141,10 +141,7 @@ def unknown_calls(events: Iterable[Event]) -> list[dict[str, Any]]:
     started: dict[str, dict[str, Any]] = {}
     for event in events:
         if event.type == "tool.started":
-            started[event.data["call_id"]] = {
-                "name": event.data["name"],
-                "arguments": event.data["arguments"],
-            }
+            started[event.data["call_id"]] = {"name": event.data["name"], "arguments": event.data["arguments"]}
         elif event.type == "tool.completed" and event.data["outcome"] != "unknown":
             started.pop(event.data["call_id"], None)
     return list(started.values())

@@ -223,10 +223,7 @@ class Context:
         return await self._branch(starts, False, limit)
 
     async def _branch(
-        self,
-        starts: Sequence[Callable[[], Awaitable[Any]]],
-        return_exceptions: bool,
-        limit: int | None = None,
+        self, starts: Sequence[Callable[[], Awaitable[Any]]], return_exceptions: bool, limit: int | None = None
     ) -> list[Any]:
         self._key("gather", "")
         if limit is not None and limit < 1:

@@ -36,11 +36,7 @@ async def persist(operation: Callable[[], Awaitable[T]]) -> T:
 
 class Journal:
     def __init__(
-        self,
-        db: Database,
-        claim: Claim,
-        on_commit: Callable[[], None],
-        on_receipt: Callable[[Receipt | None], None],
+        self, db: Database, claim: Claim, on_commit: Callable[[], None], on_receipt: Callable[[Receipt | None], None]
     ) -> None:
         self._db, self._run, self._on_commit, self._on_receipt = db, claim.run, on_commit, on_receipt
         self.events = claim.events

@@ -166,10 +166,7 @@ class Run:
         """Wait for the end. Raises `RunFailed`, `RunCancelled`, or `TimeoutError`, which leaves the run going."""
 
         async def collect() -> list[Event]:
-            async with (
-                asyncio.timeout(timeout),
-                aclosing(self._worker.feeds.follow(self.id, 0, lazy=True)) as batches,
-            ):
+            async with asyncio.timeout(timeout), aclosing(self._worker.feeds.follow(self.id, 0, lazy=True)) as batches:
                 return [event async for batch in batches for event in batch]
 
         return Result.of(self._scope.programs.get(self.program), await self._worker.at_home(collect()))

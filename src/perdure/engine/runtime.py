@@ -103,12 +103,7 @@ class Runtime:
             raise UsageError("`concurrency` must be 0 or more, and `queues` a list of names.")
         self.programs: dict[str, Program] = {}
         register(self.programs, programs)
-        self._database, self._concurrency, self._deps, self._limits = (
-            database,
-            concurrency,
-            deps,
-            limits or Limits(),
-        )
+        self._database, self._concurrency, self._deps, self._limits = (database, concurrency, deps, limits or Limits())
         self._queues, self._own_runs_only = queues and list(queues), own_runs_only
         self._lease_seconds = _lease_seconds(lease_seconds)
         self._published: set[str] = set()

@@ -18,10 +18,7 @@ from perdure.core.errors import UsageError
 from perdure.core.jsontext import dumps
 
 _EMPTY = inspect.Parameter.empty
-_known: dict[bool, WeakKeyDictionary[Any, "Signature"]] = {
-    False: WeakKeyDictionary(),
-    True: WeakKeyDictionary(),
-}
+_known: dict[bool, WeakKeyDictionary[Any, "Signature"]] = {False: WeakKeyDictionary(), True: WeakKeyDictionary()}
 
 
 def signature_of(function: Callable[..., Any]) -> "Signature":

@@ -19,12 +19,7 @@ _SWEEP_ROWS = 200
 PROGRESS = frozenset({"model.completed", "tool.completed", "step.completed", "step.failed"})
 _POISONED: Entry = (
     "run.failed",
-    {
-        "error": {
-            "code": "crash_loop",
-            "message": "The run keeps killing its worker, even when it runs alone.",
-        }
-    },
+    {"error": {"code": "crash_loop", "message": "The run keeps killing its worker, even when it runs alone."}},
 )
 
 
@@ -120,14 +115,7 @@ RETURNING id, signals, stop"""
 def append(tx: Transaction, writes: Sequence[Write]) -> list[Receipt | None]:
     """Commit for many runs at once. A write whose lease is gone gets None, and changes nothing."""
     fences = [
-        (
-            w.run,
-            w.epoch,
-            w.after,
-            w.after + len(w.events),
-            int(any(e.type in PROGRESS for e in w.events)),
-            *w.usage,
-        )
+        (w.run, w.epoch, w.after, w.after + len(w.events), int(any(e.type in PROGRESS for e in w.events)), *w.usage)
         for w in writes
     ]
     # Updating the row is the fence: it takes the lock, so a takeover comes wholly before or wholly after.

@@ -80,7 +80,7 @@ CREATE TABLE perdure_workers (
     id TEXT PRIMARY KEY, host TEXT NOT NULL, pid INTEGER NOT NULL, programs TEXT NOT NULL,
     queues TEXT NOT NULL, concurrency INTEGER NOT NULL, alive_until DOUBLE PRECISION NOT NULL
 )
-""",
+"""
 ]
 FORMAT = len(MIGRATIONS)
 

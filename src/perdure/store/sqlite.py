@@ -12,14 +12,7 @@ from perdure.store.transaction import Transaction
 
 T = TypeVar("T")
 _BUSY_SECONDS = 10
-_UNAVAILABLE = (
-    "SQLITE_BUSY",
-    "SQLITE_LOCKED",
-    "SQLITE_FULL",
-    "SQLITE_IOERR",
-    "SQLITE_CANTOPEN",
-    "SQLITE_READONLY",
-)
+_UNAVAILABLE = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")
 
 
 class SQLite:
@@ -35,11 +28,7 @@ class SQLite:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.touch(0o600)
             self._connection = sqlite3.connect(
-                path or ":memory:",
-                _BUSY_SECONDS,
-                isolation_level=None,
-                check_same_thread=False,
-                cached_statements=512,
+                path or ":memory:", _BUSY_SECONDS, isolation_level=None, check_same_thread=False, cached_statements=512
             )
         except (OSError, sqlite3.Error) as error:
             raise StoreError(f"Cannot open the database at {path}: {error}. Choose another path.") from None

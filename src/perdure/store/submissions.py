@@ -176,8 +176,7 @@ def _steer(tx: Transaction, active: RunRow, submission: Submission) -> Claim:
 def _make_way(tx: Transaction, active: RunRow, on_busy: OnBusy) -> None:
     if on_busy == "reject":
         raise Conflict(
-            f"Conversation {active.conversation!r} is busy with run {active.id}. Wait for it to end.",
-            code="busy",
+            f"Conversation {active.conversation!r} is busy with run {active.id}. Wait for it to end.", code="busy"
         )
     if on_busy == "interrupt":
         for run in reversed(lifecycle.open_turns(tx, active, active.turn or 0)):
