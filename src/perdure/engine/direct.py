@@ -34,7 +34,6 @@ from perdure.store import erasure, lifecycle
 from perdure.store.database import MemoryDatabase
 from perdure.store.leases import Claimant
 from perdure.store.rows import RunRow
-from perdure.store.submissions import Submission
 
 _LIMITS = Limits(outage_seconds=15)  # somebody is waiting
 _local = threading.local()
@@ -91,7 +90,7 @@ async def _batches(program: Program, input: Any, options: Options, *, lazy: bool
         worker, id = _worker(), run_id()
         worker.scopes[id] = scope
         row = RunRow(id, program.name, id, clock.now(), *owner(options.get("tenant"), options.get("user")))
-        row = await worker.submit(Submission(row, queued))
+        journal = worker.run_unstored(row, queued)
     handed_out = ended = False
     try:
         if parent:
@@ -112,7 +111,7 @@ async def _batches(program: Program, input: Any, options: Options, *, lazy: bool
         if parent and not ended:
             worker.spawn(persist(partial(worker.db.write, lifecycle.request_stop, row.id, "cancel")))
         elif not parent and not handed_out:
-            _forget(worker, row.id)
+            _forget(worker, row.id, stored=bool(journal.stored))
 
 
 def _scope(program: Program, options: Options, parent: Attempt | None) -> Scope:
@@ -141,9 +140,9 @@ def _worker() -> Worker:
     return worker
 
 
-def _forget(worker: Worker, root: str) -> None:
+def _forget(worker: Worker, root: str, stored: bool = True) -> None:
     assert isinstance(worker.db, MemoryDatabase)
-    for forgotten in worker.db.run(erasure.forget, root):
+    for forgotten in worker.db.run(erasure.forget, root) if stored else [root]:
         if attempt := worker.attempts.get(forgotten):
             attempt.hear(None)
     worker.scopes.pop(root, None)

@@ -11,8 +11,8 @@ from perdure.core import clock
 from perdure.core.errors import StoreError
 from perdure.core.events import ENDINGS, Draft, Entry, Event
 from perdure.core.failures import describe
-from perdure.store import drafts, leases
-from perdure.store.database import Database
+from perdure.store import drafts, leases, rows
+from perdure.store.database import Database, MemoryDatabase
 from perdure.store.leases import Claim, Effect, Receipt, Write
 from perdure.store.reads import Page
 
@@ -46,7 +46,8 @@ class Journal:
         self.draft: Draft | None = None
         self._drafts: deque[Draft] = deque(maxlen=8)  # a reader further behind gets each text in one piece
         self._pieces_sent = 0
-        self._stored = self.committed
+        self.stored = claim.run.seq
+        """How many events the database has. With none, it has no row either: see `Worker.run_unstored`."""
         self._effects: list[Effect] = []
         self._index: dict[tuple[str, str | None], Event] = {}
         self.messages: list[Any] = []
@@ -132,8 +133,12 @@ class Journal:
             self._writer = asyncio.create_task(self._write())
 
     def _take(self) -> Write:
+        if not self.stored:
+            assert isinstance(self._db, MemoryDatabase)
+            self._db.run(rows.insert, self._run, self.events[:1])
+            self.stored = 1
         effects, self._effects, self._due = self._effects, [], False
-        return Write(self._run.id, self._run.epoch, self._stored, self.events[self._stored :], self.usage, effects)
+        return Write(self._run.id, self._run.epoch, self.stored, self.events[self.stored :], self.usage, effects)
 
     async def _write(self) -> None:
         await asyncio.sleep(0)  # lets the calls of a round add their `tool.started` to the same commit
@@ -148,8 +153,8 @@ class Journal:
                 if receipt is None:
                     self._releasing = True
                 else:
-                    self._stored += len(write.events)
-                    self.committed = max(self.committed, self._stored)
+                    self.stored += len(write.events)
+                    self.committed = max(self.committed, self.stored)
                     self._on_commit()
                 self._on_receipt(receipt)
                 self._wake_waiters()
@@ -167,6 +172,9 @@ class Journal:
         self._releasing = True
         if self._writer:
             await self._writer
+        if not self.stored and not self._effects and last and last[0] == "run.completed":
+            self.record(last[0], {**last[1], "usage": self.usage._asdict()})
+            return
         if unsent := self.unsent_draft():  # so that a cancel keeps what was shown
             self._effects.append(partial(drafts.write, drafts=[unsent]))
         added = await persist(partial(self._db.write, leases.release, self._take(), last, wake_at))

@@ -5,6 +5,7 @@ Everything that it waits for comes from one query, `outlook`. Notices only say w
 
 import asyncio
 import logging
+import math
 import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Coroutine
@@ -14,10 +15,11 @@ from typing import Any, TypeVar
 
 from perdure.core import clock
 from perdure.core.errors import StoreError
+from perdure.core.events import Event
 from perdure.core.failures import describe
 from perdure.engine.attempt import Attempt
 from perdure.engine.feeds import Feeds
-from perdure.engine.journal import persist
+from perdure.engine.journal import Journal, persist
 from perdure.engine.program import Scope
 from perdure.store import drafts, leases, reads, submissions
 from perdure.store.database import Database
@@ -158,7 +160,12 @@ class Worker:
             if submission.claimant:
                 self._free_slot()
 
-    def launch(self, claim: Claim, scope: Scope | None = None) -> None:
+    def run_unstored(self, run: RunRow, queued: dict[str, Any]) -> Journal:
+        """Start an in-memory run whose id nobody else knows. It gets a row only if it comes to need one."""
+        run.status, run.epoch, run.worker, run.lease_until = "running", 1, self.claimant.id, math.inf
+        return self.launch(Claim(run, [Event(run.id, 1, "run.queued", run.created_at, queued)]))
+
+    def launch(self, claim: Claim, scope: Scope | None = None) -> Journal:
         if earlier := self.attempts.get(claim.run.id):
             earlier.hear(None)
         scope = scope or self.scope_of(claim.run)
@@ -170,6 +177,7 @@ class Worker:
             attempt.wind_down("handover")
         self.feeds.attach(claim.run.id, attempt.journal)
         self.spawn(attempt.execute(), scope.variables.copy())
+        return attempt.journal
 
     def finished(self, attempt: Attempt) -> None:
         if self.attempts.get(attempt.run.id) is attempt:
@@ -251,7 +259,8 @@ class Worker:
 
     async def _look(self) -> float | None:
         """Do whatever is due, and return the seconds until something else will be."""
-        held, watched = dict(self.attempts), self.feeds.elsewhere()
+        held = {run_id: attempt for run_id, attempt in self.attempts.items() if attempt.journal.stored}
+        watched = self.feeds.elsewhere()
         outlook = await self.db.read(reads.outlook, self.claimant, held, watched)
         for run_id, attempt in held.items():
             attempt.hear(outlook.held.get(run_id))
