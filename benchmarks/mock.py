@@ -107,8 +107,7 @@ async def chat(request):
     for index, (id, arguments) in enumerate(turn.calls.items()):
         events.append(chunk(tool_calls=[{"index": index} | call(id, "")]))
         events += [
-            chunk(tool_calls=[{"index": index, "function": {"arguments": part}}])
-            for part in fragments(arguments)
+            chunk(tool_calls=[{"index": index, "function": {"arguments": part}}]) for part in fragments(arguments)
         ]
     events += [*(chunk(content=token) for token in turn.tokens), chunk(finish)]
     if (body.get("stream_options") or {}).get("include_usage"):

@@ -23,6 +23,7 @@ ENVIRONMENT = HERE / ".venv"
 PYTHON = ENVIRONMENT / "bin" / "python"
 PEERS = ["pydantic-ai", "openai-agents", "langgraph", "agno"]
 FRAMEWORKS = ["floor", "perdure", *PEERS]
+TRANSPORTS = ["default", "aiohttp"]
 
 
 class Row(NamedTuple):
@@ -84,11 +85,7 @@ def provider():
     with subprocess.Popen([PYTHON, HERE / "mock.py"], text=True, **pipes) as mock:
         address = mock.stdout.readline().strip() or sys.exit("The mock provider did not start.")
         yield {
-            **{
-                name: os.environ[name]
-                for name in ("HOME", "LANG", "LD_LIBRARY_PATH", "PATH")
-                if name in os.environ
-            },
+            **{name: os.environ[name] for name in ("HOME", "LANG", "LD_LIBRARY_PATH", "PATH") if name in os.environ},
             **dict.fromkeys(["OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GOOGLE_API_KEY"], "not-a-key"),
             "OPENAI_BASE_URL": f"{address}/v1",
             "ANTHROPIC_BASE_URL": address,
@@ -105,7 +102,7 @@ def processes(options):
     for group in [shared, *alone, *[["E"]] * 2 * ("E" in options.workloads)] * options.repeat:
         for framework in options.frameworks:
             if names := [name for name in group if framework in ONLY.get(name, FRAMEWORKS)]:
-                for transport in ["default", "aiohttp"] if framework in PEERS else ["default"]:
+                for transport in options.transports if framework in PEERS else ["default"]:
                     yield framework, transport, names
 
 
@@ -167,10 +164,11 @@ def parse():
     add = parser.add_argument
     add("-f", "--frameworks", nargs="+", choices=FRAMEWORKS, metavar="NAME", help=" ".join(FRAMEWORKS))
     add("-w", "--workloads", nargs="+", choices=WORKLOADS, metavar="NAME", help=" ".join(WORKLOADS))
+    add("-t", "--transports", nargs="+", choices=TRANSPORTS, help="the peers' HTTP clients (default: both)")
     add("-r", "--repeat", type=int, help="processes for each figure and transport (default: 3)")
     add("-s", "--seconds", type=float, default=0.5, help="least time to sample a workload (default: 0.5)")
     add("-q", "--quick", action="store_true", help="Perdure and Agno on the main workloads, once")
-    parser.set_defaults(frameworks=FRAMEWORKS, workloads=WORKLOADS, repeat=3)
+    parser.set_defaults(frameworks=FRAMEWORKS, workloads=WORKLOADS, transports=TRANSPORTS, repeat=3)
     if parser.parse_args().quick:
         parser.set_defaults(**QUICK)
     return parser.parse_args()

@@ -22,9 +22,7 @@ async def connect(wire, transport):
 
 def build(session, tools):
     def declare(tool):
-        types = {
-            name: {"type": TYPES[kind]} for name, kind in tool.__annotations__.items() if name != "return"
-        }
+        types = {name: {"type": TYPES[kind]} for name, kind in tool.__annotations__.items() if name != "return"}
         parameters = {"type": "object", "properties": types}
         function = {"name": tool.__name__, "description": tool.__doc__, "parameters": parameters}
         return {"type": "function", "function": function}

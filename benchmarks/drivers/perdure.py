@@ -9,9 +9,7 @@ async def connect(wire, transport):
 
 
 def build(model, tools, hooks=()):
-    return Agent(
-        "bench", model=model, instructions=INSTRUCTIONS, tools=tools, hooks=hooks, max_rounds=MAX_ROUNDS
-    )
+    return Agent("bench", model=model, instructions=INSTRUCTIONS, tools=tools, hooks=hooks, max_rounds=MAX_ROUNDS)
 
 
 async def run(agent, prompt):

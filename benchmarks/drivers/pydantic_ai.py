@@ -14,11 +14,7 @@ async def connect(wire, transport):
         from pydantic_ai.providers.google import GoogleProvider
 
         # Google's own client picks aiohttp; the provider's default is httpx.
-        options = (
-            {"client": Client()}
-            if transport == "aiohttp"
-            else {"base_url": os.environ["GOOGLE_GEMINI_BASE_URL"]}
-        )
+        options = {"client": Client()} if transport == "aiohttp" else {"base_url": os.environ["GOOGLE_GEMINI_BASE_URL"]}
         return GoogleModel(MODELS[wire], provider=GoogleProvider(**options))
     if wire == "anthropic":
         from anthropic import AsyncAnthropic

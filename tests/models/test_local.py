@@ -35,9 +35,7 @@ def ask(model, *messages, **options):
 
 def results(message, *texts):
     pairs = zip(message.calls, texts, strict=True)
-    return Message(
-        "tool", tuple(ToolResult(c.call_id, c.name, t, provider_id=c.provider_id) for c, t in pairs)
-    )
+    return Message("tool", tuple(ToolResult(c.call_id, c.name, t, provider_id=c.provider_id) for c, t in pairs))
 
 
 def asked(reply):
