@@ -26,11 +26,14 @@ from perdure.core.events import Event
 from perdure.core.limits import Limits
 from perdure.core.messages import Media, Message, Text, Thinking, ToolCall, ToolResult
 from perdure.core.model import Model, ModelRequest, Reply
+from perdure.core.retry import Retry
 from perdure.core.usage import Usage
 from perdure.engine.context import Context
 from perdure.engine.program import Program, Workflow, workflow
 from perdure.engine.run import Pending, Result, Run, RunInfo
 from perdure.engine.runtime import Runtime
+from perdure.engine.schedules import Schedule
+from perdure.engine.webhooks import Webhook
 
 __all__ = [
     "Abort",
@@ -55,12 +58,14 @@ __all__ = [
     "Program",
     "Reply",
     "Result",
+    "Retry",
     "Run",
     "RunCancelled",
     "RunFailed",
     "RunInfo",
     "RunWaiting",
     "Runtime",
+    "Schedule",
     "StepFailed",
     "StoreError",
     "Text",
@@ -72,6 +77,7 @@ __all__ = [
     "ToolResult",
     "Usage",
     "UsageError",
+    "Webhook",
     "Workflow",
     "tool",
     "workflow",

@@ -2,9 +2,12 @@
 
 import time
 from collections.abc import Callable
+from datetime import timedelta
+
+from perdure.core.errors import UsageError
 
 fixed: float | None = None
-watchers: set[Callable[[], None]] = set()
+watchers: set[Callable[[], object]] = set()
 
 
 def now() -> float:
@@ -17,3 +20,10 @@ def fix(timestamp: float | None) -> None:
     fixed = timestamp
     for watcher in list(watchers):
         watcher()
+
+
+def seconds_of(duration: float | timedelta) -> float:
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if not isinstance(seconds, int | float) or not abs(seconds) < 1e10:
+        raise UsageError(f"A duration is a number of seconds or a timedelta, of under 300 years, not {duration!r}.")
+    return float(seconds)

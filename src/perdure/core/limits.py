@@ -1,6 +1,9 @@
 """The limits of a runtime. Each is set above real use, and past it comes a quick, clear refusal."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from perdure.core.errors import UsageError
 
 JSON_DEPTH = 100
 NAME_CHARS = 256
@@ -21,5 +24,18 @@ class Limits:
     """How long an approval or a question stays open."""
     outage_seconds: float = 3_600
     """How long a run keeps trying a provider that is down or rate-limited."""
+    runs_per_user: int | None = None
+    """Runs that execute at once, over all workers. Those past a cap stay queued, and waiting ones do not count."""
+    runs_per_tenant: int | None = None
+    runs_per_program: Mapping[str, int] = field(default_factory=dict)
     shutdown_seconds: float = 25
     """How long running tools get to finish when a worker stops."""
+
+    def __post_init__(self) -> None:
+        caps = self.runs_per_user, self.runs_per_tenant, *self.runs_per_program.values(), self.parallel_calls
+        if any(cap is not None and cap < 1 for cap in caps):
+            raise UsageError("A limit on concurrency must be at least 1.")
+
+    @property
+    def caps_runs(self) -> bool:
+        return bool(self.runs_per_user or self.runs_per_tenant or self.runs_per_program)

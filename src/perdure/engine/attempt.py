@@ -28,7 +28,8 @@ from perdure.engine.state import State
 from perdure.engine.steps import failed_keys
 from perdure.engine.threads import invoke
 from perdure.store import leases, lifecycle
-from perdure.store.leases import Claim, Effect, Receipt
+from perdure.store.claims import SUSPECT_CRASHES, Claim
+from perdure.store.leases import Effect, Receipt
 
 if TYPE_CHECKING:
     from perdure.engine.worker import Worker
@@ -44,6 +45,8 @@ class _Wait:
 
 
 class Attempt:
+    finished: asyncio.Task[None]
+
     def __init__(self, worker: "Worker", claim: Claim, scope: Scope) -> None:
         self.worker, self.run, self.scope, self.limits = worker, claim.run, scope, scope.limits
         self.journal = Journal(worker.db, claim, self._committed, self.hear)
@@ -89,7 +92,7 @@ class Attempt:
         current_step.set(None)
         program, events = self.scope.programs[self.run.program], self.journal.events
         try:
-            if self.run.crashes >= leases.SUSPECT_CRASHES:
+            if self.run.crashes >= SUSPECT_CRASHES:
                 await self.worker.isolate(self)
             observers = Observers.of(program, self)
             self.record("run.started", {"attempt": 1 + sum(event.type == "run.started" for event in events)})
@@ -129,7 +132,9 @@ class Attempt:
         """Send live text to readers."""
         if not self.sealed:
             self.journal.show(type, text)
-            self.worker.showing(self)
+            self.worker.feeds.wake(self.run.id, lazy=False)
+            if self.worker.db.durable:
+                self.worker.live_text.share(self)
 
     def check(self) -> None:
         if self.sealed:
@@ -273,7 +278,7 @@ class Attempt:
         while self._signalled and not self.sealed:
             self._signalled = False
             for number, entry in await persist(partial(self.worker.db.read, lifecycle.signals, self.run.id)):
-                self.record(*entry, partial(lifecycle.drop_signals, run_id=self.run.id, through=number))
+                self.record(*entry, partial(lifecycle.drop_signal, run_id=self.run.id, number=number))
             await self.journal.commit()  # or the next read would find the same signals
         self._listening = False
 

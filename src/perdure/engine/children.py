@@ -11,7 +11,7 @@ from perdure.core.ids import run_id
 from perdure.engine.journal import persist
 from perdure.engine.program import HasProgram, Program, Scope, as_program, register
 from perdure.store import submissions, workers
-from perdure.store.leases import Claim
+from perdure.store.claims import Claim
 from perdure.store.rows import RunRow
 from perdure.store.submissions import Submission
 

@@ -14,6 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from perdure.core import clock
+from perdure.core.clock import seconds_of
 from perdure.core.errors import Expired, RunCancelled, RunFailed, UsageError
 from perdure.core.ids import new_id
 from perdure.core.jsontext import clean, digest, plain
@@ -30,10 +31,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Durable = Coroutine[Any, Any, T]
-
-
-def seconds_of(duration: float | timedelta) -> float:
-    return duration.total_seconds() if isinstance(duration, timedelta) else float(duration)
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,14 +103,18 @@ class Context:
             if attempt.journal.find("custom", data["key"]):
                 return
 
-        def record() -> None:
-            with suppress(asyncio.CancelledError):  # a tool that outlived its run
-                attempt.record("custom", data)
+        self._on_loop(attempt.record, "custom", data)
 
-        if asyncio._get_running_loop() is attempt.worker.loop:
-            record()
-        else:
-            attempt.worker.loop.call_soon_threadsafe(record)
+    def show(self, text: str) -> None:
+        """Send readers a `text.delta`, as when passing on another framework's stream. It is not stored."""
+        self._on_loop(self.attempt.show, "text.delta", clean(text))
+
+    def _on_loop(self, action: Callable[..., object], *args: Any) -> None:
+        loop = self.attempt.worker.loop
+        if asyncio._get_running_loop() is not loop:
+            loop.call_soon_threadsafe(self._on_loop, action, *args)
+        elif not self.attempt.sealed:  # a tool's thread can outlive its run
+            action(*args)
 
     async def usage(self, *, family: bool = False) -> Usage:
         """What this run and its descendants have spent so far, or with `family` its root and all of that one's."""
@@ -247,7 +248,7 @@ class Context:
                 "Use ctx.gather or ctx.map in place of asyncio's."
             )
         name = clean(name)
-        base = f"{branch.prefix}{kind}:{name if len(name) <= 80 else digest(name)}"
+        base = f"{branch.prefix}{kind}:{name if len(name) <= 80 and name.isprintable() else digest(name)}"
         counts = self.attempt.occurrences
         counts[base] = counts.get(base, 0) + 1
         return f"{base}#{counts[base]}"

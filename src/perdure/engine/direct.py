@@ -9,44 +9,37 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from contextvars import copy_context
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any
 
-from perdure.core import clock
 from perdure.core.errors import Conflict, RunWaiting, UsageError
 from perdure.core.events import ENDINGS, REQUESTS, Event
-from perdure.core.ids import new_id, run_id
+from perdure.core.ids import new_id
 from perdure.core.limits import Limits
-from perdure.core.messages import Message
 from perdure.engine.attempt import Attempt
 from perdure.engine.branch import current, current_step
 from perdure.engine.children import new_child, start_child
 from perdure.engine.journal import persist
 from perdure.engine.program import Program, Scope, register
 from perdure.engine.run import Pending, Result, Run
-from perdure.engine.runtime import owner, queued_data
+from perdure.engine.submitting import RunOptions, check_options, new_run
 from perdure.engine.threads import invoke
 from perdure.engine.worker import Worker
 from perdure.store import erasure, lifecycle
+from perdure.store.claims import Claimant
 from perdure.store.database import MemoryDatabase
-from perdure.store.leases import Claimant
-from perdure.store.rows import RunRow
 
 _LIMITS = Limits(outage_seconds=15)  # somebody is waiting
 _local = threading.local()
 
 
-class Options(TypedDict, total=False):
-    history: Iterable[Message | Mapping[str, Any]] | None
+class Options(RunOptions, total=False):
     ask: Callable[[Pending], Any | Awaitable[Any]] | None
     """Decides for a person: True or False for an approval, the answer for a question."""
     deps: Any
-    user: str | None
-    tenant: str | None
-    metadata: Mapping[str, Any] | None
     limits: Limits | None
 
 
@@ -76,20 +69,18 @@ async def stream(program: Program, input: Any, options: Options) -> AsyncGenerat
 
 
 async def _batches(program: Program, input: Any, options: Options, *, lazy: bool) -> AsyncGenerator[list[Event], None]:
-    if unknown := options.keys() - Options.__optional_keys__:
-        raise TypeError(f"Unknown option {min(unknown)!r}. Choose from {', '.join(sorted(Options.__optional_keys__))}.")
+    check_options(options, Options.__optional_keys__)
     parent, ask = caller(), options.get("ask")
     scope = _scope(program, options, parent)
-    queued = queued_data(scope, program.name, input, options.get("metadata"), options.get("history"))
+    row, queued = new_run(scope, program.name, input, options)
     if parent:
         if not current_step.get():
             raise UsageError(f"In a workflow's body this would run on every replay. Use ctx.call({program.name}, ...).")
         child = new_child(parent, new_id("held"), program.name, queued, held=True)
         worker, row = parent.worker, child.run
     else:
-        worker, id = _worker(), run_id()
-        worker.scopes[id] = scope
-        row = RunRow(id, program.name, id, clock.now(), *owner(options.get("tenant"), options.get("user")))
+        worker = _worker()
+        worker.scopes[row.id] = scope
         journal = worker.run_unstored(row, queued)
     handed_out = ended = False
     try:

@@ -4,7 +4,8 @@ A run held in this process is read from memory, and any other from the store.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterator
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
@@ -17,23 +18,25 @@ from perdure.store.database import Database
 
 
 class _Reader:
-    __slots__ = ("journal", "lazy", "mark", "stale", "waiter")
+    __slots__ = ("journal", "lazy", "mark", "offered", "stale", "waiter")
 
     def __init__(self, journal: Journal | None, lazy: bool) -> None:
         self.journal, self.lazy = journal, lazy
         self.mark: object = None
+        self.offered = deque[Draft](maxlen=100)
         self.stale = False
+        """Whether the journal or the store may have more."""
         self.waiter: asyncio.Future[None] | None = None
 
-    def wake(self) -> None:
-        self.stale = True
+    def wake(self, *, stale: bool = True) -> None:
+        self.stale |= stale
         if self.waiter and not self.waiter.done():
             self.waiter.set_result(None)
 
 
 class Feeds:
-    def __init__(self, db: Database) -> None:
-        self._db = db
+    def __init__(self, db: Database, on_watch: Callable[[], None]) -> None:
+        self._db, self._on_watch = db, on_watch
         self._readers: dict[str, list[_Reader]] = {}
         self._journals: dict[str, Journal] = {}
 
@@ -61,6 +64,13 @@ class Feeds:
         """The runs that are read here and held somewhere else, if at all."""
         return [run_id for run_id in self._readers if run_id not in self._journals]
 
+    def offer(self, run_id: str, draft: Draft) -> None:
+        """Give readers live text that came ahead of the store."""
+        for reader in self._readers.get(run_id, ()):
+            if not reader.lazy and not reader.journal:
+                reader.offered.append(draft)
+                reader.wake(stale=False)
+
     def compare(self, run_id: str, mark: object) -> None:
         for reader in self._readers.get(run_id, ()):
             if reader.mark != mark or mark is None:
@@ -71,6 +81,8 @@ class Feeds:
         """Yield batches of events until the run ends. A lazy reader gets no live text, and wakes less often."""
         reader, cursor = _Reader(self._journals.get(run_id), lazy), _Cursor(run_id, after)
         self._readers.setdefault(run_id, []).append(reader)
+        if not lazy and not reader.journal:
+            self._on_watch()
         try:
             while True:
                 reader.stale = False
@@ -85,9 +97,12 @@ class Feeds:
                     yield batch
                 if page.ended:
                     return
-                if not reader.stale and not page.more:
-                    reader.waiter = asyncio.get_running_loop().create_future()
-                    await reader.waiter
+                while not reader.stale and not page.more:
+                    if batch := cursor.take(reader.offered):
+                        yield batch
+                    else:
+                        reader.waiter = asyncio.get_running_loop().create_future()
+                        await reader.waiter
         finally:
             self._readers[run_id].remove(reader)
             if not self._readers[run_id]:
@@ -118,6 +133,8 @@ class _Cursor:
                 batch += self._live(drafts.pop(0))
             if event.type in ("model.completed", "model.failed", "run.started"):
                 batch += self._close_draft(event)
+            elif event.type == "run.completed":
+                batch += self._rest_of(event.data["output"])
             batch.append(event)
             self.after += 1
         for draft in drafts:
@@ -125,10 +142,23 @@ class _Cursor:
         self._joining &= page.more
         return batch
 
+    def take(self, offered: deque[Draft]) -> list[Event]:
+        """Use the offers that follow on from what was seen. The rest wait for the store to fill the gap."""
+        batch = []
+        while offered and offered[0].after <= self.after:
+            draft = offered[0]
+            if draft.after >= self._closed and draft.first > self._seen(draft):
+                break
+            batch += self._live(offered.popleft())
+        return batch
+
+    def _seen(self, draft: Draft) -> int:
+        return self.known[1] if self.known[0] == draft.after else 0
+
     def _live(self, draft: Draft) -> list[Event]:
-        seen = self.known[1] if self.known[0] == draft.after else 0
+        seen = self._seen(draft)
         pieces = draft.pieces[seen - draft.first :]
-        if draft.after < self._closed or seen < draft.first or not pieces:
+        if not self._closed <= draft.after <= self.after or seen < draft.first or not pieces:
             return []
         self.known = draft.after, seen + len(pieces)
         if self._joining:
@@ -154,6 +184,12 @@ class _Cursor:
         events = self._events(list(self._corrections(event)))
         self._forget()
         return events
+
+    def _rest_of(self, output: object) -> list[Event]:
+        """The end of what a program streamed with `ctx.show`, where its output tells."""
+        shown = "".join(self._shown["text.delta"])
+        goes_on = shown and isinstance(output, str) and output.startswith(shown) and output[len(shown) :]
+        return self._events([("text.delta", goes_on)]) if goes_on else []
 
     def _corrections(self, event: Event) -> Iterator[tuple[str, str]]:
         """Supply text that was never streamed, and void text that did not become part of a reply."""

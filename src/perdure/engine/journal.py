@@ -12,8 +12,9 @@ from perdure.core.errors import StoreError
 from perdure.core.events import ENDINGS, Draft, Entry, Event
 from perdure.core.failures import describe
 from perdure.store import drafts, leases, rows
+from perdure.store.claims import Claim
 from perdure.store.database import Database, MemoryDatabase
-from perdure.store.leases import Claim, Effect, Receipt, Write
+from perdure.store.leases import Effect, Receipt, Write
 from perdure.store.reads import Page
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class Journal:
         self.closed = False
         self.draft: Draft | None = None
         self._drafts: deque[Draft] = deque(maxlen=8)  # a reader further behind gets each text in one piece
-        self._pieces_sent = 0
+        self._sent: dict[str, int] = {}
         self.stored = claim.run.seq
         """How many events the database has. With none, it has no row either: see `Worker.run_unstored`."""
         self._effects: list[Effect] = []
@@ -73,7 +74,7 @@ class Journal:
         if effect:
             self._effects.append(effect)
         if self.draft and type in DRAFT_ENDS:
-            if self._pieces_sent:
+            if "store" in self._sent:
                 self._effects.append(partial(drafts.clear, run_id=self._run.id))
             self.draft.closed_by, self.draft = seq, None
         if self._db.durable or self._effects or self._writer:
@@ -94,17 +95,17 @@ class Journal:
 
     def show(self, type: str, text: str) -> None:
         if self.draft is None:
-            self.draft, self._pieces_sent = Draft(len(self.events), []), 0
+            self.draft, self._sent = Draft(len(self.events), []), {}
             self._drafts.append(self.draft)
         self.draft.pieces.append((type, text))
 
-    def unsent_draft(self) -> tuple[str, int, Draft] | None:
-        """The live text that other processes have not been given. Calling this counts as giving it."""
-        draft, first = self.draft, self._pieces_sent
+    def new_pieces(self, channel: str) -> Draft | None:
+        """The live text that has not gone to other processes by this channel. Calling this counts as sending it."""
+        draft, first = self.draft, self._sent.get(channel, 0)
         if not draft or first == len(draft.pieces):
             return None
-        self._pieces_sent = len(draft.pieces)
-        return self._run.id, self._run.epoch, Draft(draft.after, draft.pieces[first:], first)
+        self._sent[channel] = len(draft.pieces)
+        return Draft(draft.after, draft.pieces[first:], first)
 
     def page(self, after: int) -> Page:
         events = self.events[after : self.committed]
@@ -175,8 +176,11 @@ class Journal:
         if not self.stored and not self._effects and last and last[0] == "run.completed":
             self.record(last[0], {**last[1], "usage": self.usage._asdict()})
             return
-        if unsent := self.unsent_draft():  # so that a cancel keeps what was shown
-            self._effects.append(partial(drafts.write, drafts=[unsent]))
+        if last and last[0] == "run.completed":
+            if self.draft and "store" in self._sent:
+                self._effects.append(partial(drafts.clear, run_id=self._run.id))
+        elif unsent := self.new_pieces("store"):  # so that a cancel keeps what was shown
+            self._effects.append(partial(drafts.write, drafts=[(self._run.id, self._run.epoch, unsent)]))
         added = await persist(partial(self._db.write, leases.release, self._take(), last, wake_at))
         if added is not None:
             self.events += added

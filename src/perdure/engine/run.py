@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Concatenate, Generic, Literal, ParamSpec
 
 from typing_extensions import TypeVar
@@ -18,10 +18,11 @@ from perdure.core.jsontext import plain
 from perdure.core.messages import Message
 from perdure.core.usage import Usage
 from perdure.engine.children import raise_unless_completed
+from perdure.engine.journal import persist
 from perdure.engine.program import Program, Scope, read_output
 from perdure.engine.threads import block_on
 from perdure.engine.worker import Worker
-from perdure.store import lifecycle, requests, rows, submissions
+from perdure.store import lifecycle, reads, requests, rows, submissions
 from perdure.store.rows import RunRow
 from perdure.store.transaction import Transaction
 
@@ -163,13 +164,26 @@ class Run:
                     yield event
 
     async def result(self, *, timeout: float | None = None) -> Result:
-        """Wait for the end. Raises `RunFailed`, `RunCancelled`, or `TimeoutError`, which leaves the run going."""
+        """Wait for the end. Raises `RunFailed`, `RunCancelled`, or `TimeoutError`, which leaves the run going.
 
-        async def collect() -> list[Event]:
-            async with asyncio.timeout(timeout), aclosing(self._worker.feeds.follow(self.id, 0, lazy=True)) as batches:
-                return [event async for batch in batches for event in batch]
+        If its retry policy retries the run, this waits for that.
+        """
 
-        return Result.of(self._scope.programs.get(self.program), await self._worker.at_home(collect()))
+        async def collect(run_id: str) -> list[Event]:
+            async with aclosing(self._worker.feeds.follow(run_id, 0, lazy=True)) as batches:
+                events = [event async for batch in batches for event in batch]
+            due = events[-1].data.get("retry_at")
+            while due:
+                retry, expected = await persist(partial(self._worker.db.read, reads.retry_of, run_id))
+                if retry:
+                    return await collect(retry.id)
+                if not expected:
+                    break
+                await asyncio.sleep(0.25)
+            return events
+
+        async with asyncio.timeout(timeout):
+            return Result.of(self._scope.programs.get(self.program), await self._worker.at_home(collect(self.id)))
 
     def result_sync(self, *, timeout: float | None = None) -> Result:
         return block_on(self.result(timeout=timeout), self._worker.loop)

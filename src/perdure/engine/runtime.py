@@ -9,68 +9,42 @@ from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, get_args
+from functools import partial
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, get_args
 
 from perdure.core import clock
-from perdure.core.errors import StoreError, UsageError
+from perdure.core.errors import Conflict, NotFound, StoreError, UsageError
 from perdure.core.events import Status
-from perdure.core.history import Transcript, history_to_json
-from perdure.core.ids import check_name, new_id, run_id
+from perdure.core.history import Transcript
+from perdure.core.ids import check_name, new_id
 from perdure.core.limits import Limits
 from perdure.core.messages import Message
 from perdure.core.usage import Usage
-from perdure.engine.context import Context, seconds_of
-from perdure.engine.program import HasProgram, Program, Scope, as_program, register
+from perdure.engine.context import Context
+from perdure.engine.hints import Hints
+from perdure.engine.program import HasProgram, Program, Scope, register
 from perdure.engine.run import Run, RunInfo
+from perdure.engine.schedules import Schedule, keep_pruning, keep_schedule
+from perdure.engine.submitting import SubmitOptions, new_submission, one_of, owner
 from perdure.engine.threads import block_on
+from perdure.engine.webhooks import Webhook, deliver
 from perdure.engine.worker import Worker
-from perdure.store import archive, erasure, reads, rows, workers
-from perdure.store.database import connect
-from perdure.store.leases import Claimant
-from perdure.store.rows import PRIORITIES, RunRow
-from perdure.store.submissions import OnBusy, Submission
-from perdure.store.transaction import Transaction
+from perdure.store import archive, erasure, outbox, reads, rows, workers
+from perdure.store.claims import Claimant
+from perdure.store.database import connect, database_url
+from perdure.store.transaction import Notice, Transaction
 from perdure.store.workers import WorkerInfo
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Priority = Literal["critical", "high", "normal", "low"]
 
 
-def queued_data(
-    scope: Scope,
-    name: str,
-    input: Any,
-    metadata: Mapping[str, Any] | None,
-    history: Iterable[Message | Mapping[str, Any]] | None,
-) -> dict[str, Any]:
-    """The data of `run.queued`, checked and made plain."""
-    data = {"input": scope.first_input(name, input)}
-    if metadata:
-        if not isinstance(metadata, Mapping):
-            raise UsageError(f"Metadata must be a dict, not {type(metadata).__name__}.")
-        data["metadata"] = scope.accept("", dict(metadata), "metadata")
-    if history:
-        data["history"] = history_to_json(history)
-    return data
-
-
-def owner(tenant: str | None, user: str | None) -> tuple[str, str]:
-    return "" if tenant is None else check_name("tenant", tenant), "" if user is None else check_name("user", user)
-
-
-def _one_of(what: str, value: str, allowed: Sequence[str]) -> str:
-    if value not in allowed:
-        raise UsageError(f"{what} must be one of {', '.join(allowed)}, not {value!r}.")
-    return value
-
-
-def _lease_seconds(given: float | None) -> float:
-    setting = given if given is not None else os.environ.get("PERDURE_LEASE_SECONDS") or 15
+def _setting(given: float | None, variable: str, least: float, most: float) -> float | None:
+    setting = given if given is not None else os.environ.get(variable) or None
     with suppress(ValueError):
-        if 0.1 <= float(setting) <= 86_400:
-            return float(setting)
-    raise UsageError(f"The lease must be 0.1 to 86400 seconds, not {setting!r}. Check PERDURE_LEASE_SECONDS.")
+        if setting is None or least <= float(setting) <= most:
+            return None if setting is None else float(setting)
+    raise UsageError(f"{variable}, or its argument, must be a number from {least:g} to {most:g}, not {setting!r}.")
 
 
 class Runtime:
@@ -83,6 +57,12 @@ class Runtime:
         deps: Builds `ctx.deps` from the context on each attempt. An async generator can clean up after it.
         queues: The queues to take runs from. The default is all of them.
         own_runs_only: Execute only what was submitted, retried, forked or adopted through this runtime.
+        schedules: Runs to submit on a cron schedule.
+        retention: Prune, every hour, what has been over for this long. The default is `PERDURE_RETENTION_DAYS`,
+            else to keep everything.
+        webhooks: Where to report runs that end or need a person.
+        dispatch: Takes the id and queue of each run that is ready, for an outside engine to deliver to
+            `advance`. The runtime then claims nothing by itself.
     """
 
     def __init__(
@@ -96,6 +76,10 @@ class Runtime:
         queues: Sequence[str] | None = None,
         lease_seconds: float | None = None,
         own_runs_only: bool = False,
+        schedules: Iterable[Schedule] = (),
+        retention: float | timedelta | None = None,
+        webhooks: Iterable[Webhook] = (),
+        dispatch: Callable[[str, str], object] | None = None,
     ) -> None:
         if deps is not None and not callable(deps):
             raise UsageError("`deps` must be a function of the context, as in deps=lambda ctx: client.")
@@ -103,34 +87,59 @@ class Runtime:
             raise UsageError("`concurrency` must be 0 or more, and `queues` a list of names.")
         self.programs: dict[str, Program] = {}
         register(self.programs, programs)
-        self._database, self._concurrency, self._deps, self._limits = (database, concurrency, deps, limits or Limits())
-        self._queues, self._own_runs_only = queues and list(queues), own_runs_only
-        self._lease_seconds = _lease_seconds(lease_seconds)
+        self._schedules, self._webhooks = list(schedules), list(webhooks)
+        register(self.programs, (item.program for item in self._schedules if not isinstance(item.program, str)))
+        if len({schedule.name for schedule in self._schedules}) < len(self._schedules):
+            raise UsageError("Two schedules have the same name. Rename one.")
+        self.database, self.concurrency, self.queues = database, concurrency, queues
+        self.own_runs_only, self.dispatch = own_runs_only, dispatch
+        """These five can be changed until the runtime is opened."""
+        self._deps, self._limits = deps, limits or Limits()
+        self._lease_seconds = _setting(lease_seconds, "PERDURE_LEASE_SECONDS", 0.1, 86_400) or 15
+        days = None if retention is None else clock.seconds_of(retention) / 86_400
+        self._retention_days = _setting(days, "PERDURE_RETENTION_DAYS", 1e-6, 1e5)
         self._published: set[str] = set()
         self._opened: Worker | None = None
 
     async def __aenter__(self) -> Self:
         if self._opened:
             raise UsageError("This runtime is already open.")
-        names = list(self.programs) if self._concurrency else []
-        claimant = Claimant(new_id("worker"), self._lease_seconds, names, self._queues or None)
+        url, queues = database_url(self.database), list(self.queues) if self.queues else None
+        names = list(self.programs) if self.concurrency or self.dispatch else []
+        claimant = Claimant(new_id("worker"), self._lease_seconds, names, queues)
         scope = Scope(self.programs, self._deps, self._limits, copy_context())
-        worker = Worker(connect(self._database), claimant, self._concurrency, scope)
-        if self._own_runs_only:
+        worker = Worker(connect(url, self._lease_seconds), claimant, 0 if self.dispatch else self.concurrency, scope)
+        worker.dispatch, worker.hints = self.dispatch, Hints.of(worker, url)
+        if self.own_runs_only:
             worker.claimant = replace(claimant, roots=worker.scopes.keys())
         await worker.db.open(worker.notice)
-        try:
-            if names and not self._own_runs_only:
-                queues = list(self._queues) if self._queues else None
-                info = WorkerInfo(claimant.id, socket.gethostname(), os.getpid(), names, queues, self._concurrency)
-                await worker.db.write(workers.announce, info, self._lease_seconds)
-        except BaseException:
-            await worker.db.close()
-            raise
         self._opened = worker
+        try:
+            if names and not self.own_runs_only:
+                info = WorkerInfo(claimant.id, socket.gethostname(), os.getpid(), names, queues, worker.concurrency)
+                await worker.db.write(workers.announce, info, self._lease_seconds)
+            await self._start_services(worker)
+        except BaseException:
+            await self.__aexit__()
+            raise
         worker.start()
         worker.poke()
         return self
+
+    async def _start_services(self, worker: Worker) -> None:
+        if worker.hints:
+            worker.serve(worker.hints.connect())
+            worker.serve(worker.hints.poll())
+            await worker.hints.tried.wait()
+        if self.own_runs_only:  # a command that is about to exit keeps nobody's time
+            return
+        for webhook in self._webhooks:
+            await worker.db.write(outbox.subscribe, [webhook.id])
+            worker.serve(deliver(worker.db, webhook))
+        for schedule in self._schedules:
+            await keep_schedule(worker, schedule)
+        if self._retention_days:
+            await keep_pruning(worker, partial(self.prune, self._retention_days * 86_400))
 
     async def __aexit__(self, *_: object) -> None:
         worker = self._worker
@@ -179,46 +188,12 @@ class Runtime:
     # Runs
 
     async def submit(
-        self,
-        program: str | Program | HasProgram,
-        input: Any = None,
-        *,
-        user: str | None = None,
-        tenant: str | None = None,
-        conversation: str | None = None,
-        on_busy: OnBusy = "queue",
-        idempotency_key: str | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        history: Iterable[Message | Mapping[str, Any]] | None = None,
-        model: str | None = None,
-        priority: Priority = "normal",
-        queue: str = "default",
-        delay: float | timedelta | None = None,
-        timeout: float | timedelta | None = None,
+        self, program: str | Program | HasProgram, input: Any = None, **options: Unpack[SubmitOptions]
     ) -> Run:
-        """Store a run. Once this returns, the run will end, whichever processes die.
-
-        Args:
-            on_busy: What to do if the conversation has a run already: wait in the `queue`, `reject` this one,
-                `interrupt` that one, or `steer` it with this input and return it.
-            idempotency_key: The same key and request give the same run. Another request raises `Conflict`.
-            model: A `provider:name` in place of the agent's own.
-            delay: Seconds before the run may start.
-            timeout: Seconds from its earliest start until the run fails with the code `deadline`.
-        """
-        worker, now = self._worker, clock.now()
-        name = check_name("program's name", program if isinstance(program, str) else as_program(program).name)
-        id = run_id()
-        run = RunRow(id, name, id, now, *owner(tenant, user), queue=check_name("queue", queue))
-        run.conversation = None if conversation is None else check_name("conversation", conversation)
-        run.priority = PRIORITIES.index(_one_of("priority", priority, PRIORITIES))
-        run.start_at = now + seconds_of(delay) if delay else None
-        run.deadline_at = None if timeout is None else (run.start_at or now) + seconds_of(timeout)
-        _one_of("on_busy", on_busy, get_args(OnBusy))
-        key = None if idempotency_key is None else check_name("idempotency key", idempotency_key)
-        queued = queued_data(worker.scope, name, input, metadata, history)
-        if model is not None:
-            queued["model"] = check_name("model", model)
+        """Store a run. Once this returns, the run will end, whichever processes die."""
+        worker = self._worker
+        submission = new_submission(worker.scope, program, input, options)
+        id, name = submission.run.id, submission.run.program
         if name not in self.programs and name not in self._published:
             self._published = await self._read(workers.programs)
             if name not in self._published:
@@ -227,14 +202,16 @@ class Runtime:
                     f"No worker has ever had a program named {name!r} (known: {known}). Pass it to Runtime.",
                     code="unknown_program",
                 )
-        if self._own_runs_only:
+        if self.own_runs_only:
             worker.scopes[id] = worker.scope
-        stored = Run(worker, await worker.at_home(worker.submit(Submission(run, queued, on_busy, key))))
-        if self._own_runs_only and stored.id != id:
+        stored = Run(worker, await worker.at_home(worker.submit(submission)))
+        if self.own_runs_only and stored.id != id:
             self.adopt(stored)
         return stored
 
-    def submit_sync(self, program: str | Program | HasProgram, input: Any = None, **options: Any) -> Run:
+    def submit_sync(
+        self, program: str | Program | HasProgram, input: Any = None, **options: Unpack[SubmitOptions]
+    ) -> Run:
         return self.sync(self.submit(program, input, **options))
 
     async def get(self, run_id: str) -> Run:
@@ -244,7 +221,40 @@ class Runtime:
     def adopt(self, run: Run) -> None:
         """Count a run's family among this runtime's own."""
         self._worker.scopes[run.root] = self._worker.scope
-        self._worker.notice(None, True)
+        self._worker.notice(Notice(anything=True))
+
+    async def advance(self, run_id: str, *, family: bool = False) -> Status | None:
+        """Execute a run here until it ends or waits, and return its status, or None if it was erased.
+
+        An outside engine may call this any number of times, from anywhere. A call that finds nothing to do, or
+        finds the run held elsewhere, returns at once. With `family`, its descendants are executed too.
+        """
+        worker = self._worker
+
+        async def advance() -> None:
+            await asyncio.shield(worker.spawn(worker.advance(check_name("run id", run_id), family)))
+
+        with suppress(NotFound):
+            await worker.at_home(advance())
+            return (await self._read(rows.get, run_id)).status
+        return None
+
+    async def retry_failed(
+        self, code: str, *, program: str | None = None, tenant: str | None = None, since: datetime | None = None
+    ) -> list[Run]:
+        """Retry every run that failed with this code, unless it has a retry or its conversation has moved on."""
+        equal = _given(error_code=code, program=program, tenant=tenant)
+
+        async def retry(run_id: str) -> list[Run]:
+            with suppress(Conflict, NotFound):  # its children are still stopping, or it was just erased
+                return [await (await self.get(run_id)).retry()]
+            return []
+
+        retries = []
+        failed = await self._read(reads.unretried, equal, since.timestamp() if since else 0)
+        for run_id in failed:  # in order, so that the turns of a conversation keep theirs
+            retries += await retry(run_id)
+        return retries
 
     async def runs(
         self,
@@ -259,7 +269,7 @@ class Runtime:
         limit: int = 50,
     ) -> list[RunInfo]:
         """Runs that are not children, newest first. For the next page, pass the last id as `before`."""
-        status = status and _one_of("status", status, get_args(Status))  # type: ignore[assignment]
+        status = status and one_of("status", status, get_args(Status))  # type: ignore[assignment]
         equal = _given(
             program=program,
             status=status,
@@ -288,6 +298,14 @@ class Runtime:
         equal = _given(user_id=user, tenant=tenant, program=program)
         return await self._read(reads.usage, equal, since.timestamp() if since else 0)
 
+    def live_updates(self) -> str:
+        """How this process learns of what others commit, in words."""
+        hints = self._worker.hints
+        if hints and not hints.arriving:
+            remedy = "set PERDURE_LISTEN_URL to a direct connection" if hints.carrier == "PostgreSQL" else "start it"
+            return f"polling every 0.1 s, because nothing can be heard from {hints.carrier}: {remedy}"
+        return f"notified by {hints.carrier if hints else 'SQLite'}"
+
     async def workers(self) -> list[WorkerInfo]:
         """The workers that are alive, in any process."""
         return await self._read(workers.alive)
@@ -315,7 +333,7 @@ class Runtime:
 
     async def prune(self, older_than: float | timedelta) -> int:
         """Erase what has been over for this long, in whole conversations and families. Returns how many runs went."""
-        before, total = clock.now() - seconds_of(older_than), 0
+        before, total = clock.now() - clock.seconds_of(older_than), 0
         while count := await self._write(erasure.prune, before, 200):
             total += count
         return total

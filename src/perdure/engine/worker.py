@@ -8,9 +8,10 @@ import logging
 import math
 import threading
 import time
-from collections.abc import AsyncGenerator, Awaitable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import closing, suppress
 from contextvars import Context as Variables
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from perdure.core import clock
@@ -19,17 +20,20 @@ from perdure.core.events import Event
 from perdure.core.failures import describe
 from perdure.engine.attempt import Attempt
 from perdure.engine.feeds import Feeds
+from perdure.engine.hints import Hints
 from perdure.engine.journal import Journal, persist
+from perdure.engine.live_text import LiveText
 from perdure.engine.program import Scope
-from perdure.store import drafts, leases, reads, submissions
+from perdure.engine.threads import invoke
+from perdure.store import claims, leases, reads, submissions, sweeps
+from perdure.store.claims import SUSPECT_CRASHES, Claim, Claimant
 from perdure.store.database import Database
-from perdure.store.leases import Claim, Claimant
 from perdure.store.rows import RunRow
 from perdure.store.submissions import Submission
+from perdure.store.transaction import Notice
 
 T = TypeVar("T")
 log = logging.getLogger("perdure")
-_DRAFT_SECONDS = 0.05
 
 
 class Worker:
@@ -38,15 +42,20 @@ class Worker:
         self.db, self.claimant, self.concurrency, self.scope = db, claimant, concurrency, scope
         self.scopes: dict[str, Scope] = {}
         """The families that this worker was given in particular, by root."""
-        self.feeds = Feeds(db)
+        self.feeds = Feeds(db, lambda: self.hints.nudge() if self.hints else None)
+        self.hints: Hints | None = None
+        self.dispatch: Callable[[str, str], object] | None = None
+        """Hands a run's id and queue to an outside engine, in place of executing it."""
         self.attempts: dict[str, Attempt] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._services: list[asyncio.Task[None]] = []
         self._slots_taken = 0
+        self._last_tenant = ""
         self._backlog = self._stale = self._closing = False
         self._looking: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._suspect: Attempt | None = None
-        self._showing: set[Attempt] = set()
+        self.live_text = LiveText(self)
         self._renewed_at = self._loop_seen_at = time.monotonic()
         self._recover_after = 0.0
         self._stopped = threading.Event()
@@ -73,8 +82,11 @@ class Worker:
                 await asyncio.wait(self._tasks, timeout=left)
             for attempt in list(self.attempts.values()):
                 attempt.abandon()
-        for task in self._tasks:
+        if self.hints:
+            await self.hints.drain()
+        for task in *self._tasks, *self._services:
             task.cancel()
+        await asyncio.gather(*self._services, return_exceptions=True)
         self._stopped.set()
         if self._heart:
             await asyncio.to_thread(self._heart.join)
@@ -84,6 +96,11 @@ class Worker:
         self._tasks.add(task)
         task.add_done_callback(self._task_done)
         return task
+
+    def serve(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Run something for as long as this worker is open."""
+        self._services.append(self.spawn(coroutine))
+        self._tasks.discard(self._services[-1])
 
     def _task_done(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
@@ -143,7 +160,8 @@ class Worker:
 
     async def submit(self, submission: Submission) -> RunRow:
         """Store a run. If this worker could take it next anyway, it does so in the same transaction."""
-        if self._free() and not self._backlog and self.claimant.takes(submission.run):
+        unopposed = not self._backlog and not self.scope.limits.caps_runs
+        if self._free() and unopposed and self.claimant.takes(submission.run):
             submission.claimant = self.claimant
             self._slots_taken += 1
             if self.db.durable:  # a caller that is cancelled must not leave the run leased and never started
@@ -163,21 +181,21 @@ class Worker:
     def run_unstored(self, run: RunRow, queued: dict[str, Any]) -> Journal:
         """Start an in-memory run whose id nobody else knows. It gets a row only if it comes to need one."""
         run.status, run.epoch, run.worker, run.lease_until = "running", 1, self.claimant.id, math.inf
-        return self.launch(Claim(run, [Event(run.id, 1, "run.queued", run.created_at, queued)]))
+        return self.launch(Claim(run, [Event(run.id, 1, "run.queued", run.created_at, queued)])).journal
 
-    def launch(self, claim: Claim, scope: Scope | None = None) -> Journal:
+    def launch(self, claim: Claim, scope: Scope | None = None) -> Attempt:
         if earlier := self.attempts.get(claim.run.id):
             earlier.hear(None)
         scope = scope or self.scope_of(claim.run)
         attempt = self.attempts[claim.run.id] = Attempt(self, claim, scope)
         self._slots_taken += not claim.run.held
-        if claim.run.crashes >= leases.SUSPECT_CRASHES:
+        if claim.run.crashes >= SUSPECT_CRASHES:
             self._suspect = attempt
         if self._closing and not claim.run.held:
             attempt.wind_down("handover")
         self.feeds.attach(claim.run.id, attempt.journal)
-        self.spawn(attempt.execute(), scope.variables.copy())
-        return attempt.journal
+        attempt.finished = self.spawn(attempt.execute(), scope.variables.copy())
+        return attempt
 
     def finished(self, attempt: Attempt) -> None:
         if self.attempts.get(attempt.run.id) is attempt:
@@ -208,18 +226,26 @@ class Worker:
 
     # Noticing
 
-    def notice(self, changed: set[str] | None, woke: bool) -> None:
+    def notice(self, notice: Notice) -> None:
         """The database's listener."""
+        if not (notice.changed or notice.woke or notice.anything or self.hints):
+            return
         if asyncio._get_running_loop() is not self.loop:
             with suppress(RuntimeError):  # the loop has closed
-                self.loop.call_soon_threadsafe(self.notice, changed, woke)
+                self.loop.call_soon_threadsafe(self.notice, notice)
             return
-        for run_id in changed or ():
+        if self.hints:
+            self.hints.tell(notice)
+        self.react(notice)
+
+    def react(self, notice: Notice) -> None:
+        look = notice.woke or notice.anything
+        for run_id in notice.changed:
             if attempt := self.attempts.get(run_id):
-                woke |= not attempt.sealed
+                look |= not attempt.sealed
             else:
                 self.feeds.wake(run_id)
-        if woke:
+        if look:
             self.poke()
 
     def poke(self) -> None:
@@ -269,17 +295,15 @@ class Worker:
         if self._closing:
             return None
 
-        ready_in, expiry_in, recovery_in = outlook[:3]
+        self._backlog, expiry_in, recovery_in = outlook[:3]
         if recovery_in is not None and recovery_in <= 0:
             if self._may_recover():
-                await self.db.write(leases.recover, list(self.attempts))
+                await self.db.write(sweeps.recover, list(self.attempts))
             recovery_in = 0.1
         if expiry_in is not None and expiry_in <= 0:
-            await self.db.write(leases.expire)
+            await self.db.write(sweeps.expire)
             expiry_in = 0.01
-        self._backlog = ready_in is not None and ready_in <= 0
-        if self._backlog:
-            ready_in = await self._claim()
+        ready_in = await (self._hand_over() if self.dispatch else self._claim()) if self._backlog else None
         return min((s for s in (ready_in, expiry_in, recovery_in) if s is not None), default=None)
 
     async def _claim(self) -> float | None:
@@ -287,43 +311,44 @@ class Worker:
             return None  # the next free slot pokes
         self._slots_taken += count
         try:
-            claims = await self.db.write(leases.claim, self.claimant, count)
+            taken = await self.db.write(claims.claim, self.claimant, count, self.scope.limits, self._last_tenant)
         finally:
             self._slots_taken -= count
-        for claim in claims:
+        for claim in taken:
             self.launch(claim)
-        return 0 if claims else 0.05
+            self._last_tenant = claim.run.tenant
+        self._stale |= bool(taken)
+        return 0.1  # what is left may be over a cap, and a run that ends elsewhere sends no notice
+
+    async def _hand_over(self) -> None:
+        def send(runs: list[RunRow]) -> None:
+            assert self.dispatch
+            try:
+                for run in runs:
+                    self.dispatch(run.id, run.queue)
+            except Exception as error:  # the boundary: their timers hand them over again
+                log.warning("Runs could not be dispatched, and will be again: %s", describe(error)["message"])
+
+        self.spawn(invoke(send, await self.db.write(claims.dispatch, self.claimant, 100)))
+
+    async def advance(self, run_id: str, family: bool) -> None:
+        """Execute a run, or its family, until there is nothing to do but wait."""
+        claimant = replace(self.claimant, programs=self.scope.programs.keys(), queues=None, roots=None)
+        await self.catch_up()
+        while not self._closing:
+            if self._suspect:
+                await asyncio.sleep(0.02)
+                continue
+            taken = await self.db.write(claims.claim_delivered, claimant, run_id, family, self.scope.limits)
+            if not taken:
+                return
+            await asyncio.wait([self.launch(claim).finished for claim in taken])
 
     async def flush(self, root: str | None = None) -> None:
         """Write what this worker's runs have only in memory, before a query that should see it."""
         for attempt in list(self.attempts.values()):
             if root in (None, attempt.run.root) and not attempt.sealed:
                 await (attempt.journal.commit() if self.db.durable else attempt.journal.sync())
-
-    # Live text
-
-    def showing(self, attempt: Attempt) -> None:
-        self.feeds.wake(attempt.run.id, lazy=False)
-        if self.db.durable:
-            if not self._showing:
-                self.spawn(self._share_drafts())
-            self._showing.add(attempt)
-
-    async def _share_drafts(self) -> None:
-        await asyncio.sleep(_DRAFT_SECONDS)
-        attempts, self._showing = self._showing, set()
-        batch = []
-        for attempt in attempts:
-            journal = attempt.journal
-            if attempt.sealed or not journal.draft:
-                continue
-            if journal.draft.after > journal.committed:
-                self.showing(attempt)
-            elif unsent := journal.unsent_draft():
-                batch.append(unsent)
-        if batch:
-            with suppress(StoreError):  # readers get the text when the reply is stored
-                await self.db.write(drafts.write, batch)
 
     # Leases
 

@@ -1,6 +1,6 @@
 """Runs the store's synchronous operations for async code, and reports what they changed.
 
-On disk, one thread writes and one reads. Writes that queue up while a commit syncs share the next
+For a file or a server, one thread writes and one reads. Writes that queue up while a commit syncs share the next
 transaction, so the cost of durability is paid once for all of them. In memory, calls run inline.
 """
 
@@ -17,15 +17,16 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 from perdure.core.errors import StoreError, UsageError
 from perdure.store import leases, schema
 from perdure.store.sqlite import SQLite
-from perdure.store.transaction import BATCH_ROWS, Transaction
+from perdure.store.transaction import BATCH_ROWS, Contended, Notice, Transaction
 
 P = ParamSpec("P")
 T = TypeVar("T")
 DEFAULT_URL = "sqlite:///.perdure/perdure.db"
 _POLL_SECONDS = 0.02
+_CONTENDED_TRIES = 150
 
-Listener = Callable[[set[str] | None, bool], None]
-"""Takes the runs that changed (None: any may have) and whether there may be new work. Any thread calls it."""
+Listener = Callable[[Notice], None]
+"""Any thread may call it."""
 
 
 class Connection(Protocol):
@@ -48,15 +49,23 @@ def database_url(url: str | None = None) -> str:
     return url or os.environ.get("PERDURE_DATABASE_URL") or DEFAULT_URL
 
 
-def connect(url: str | None) -> Database:
-    url = database_url(url)
+def is_postgres(url: str) -> bool:
+    return url.startswith(("postgresql://", "postgres://"))
+
+
+def connect(url: str, lease_seconds: float) -> Database:
     if url == "memory:":
         return MemoryDatabase()
+    if is_postgres(url):
+        from perdure.store.postgres import Postgres
+
+        return ThreadedDatabase(lambda: Postgres(url, lease_seconds), None)
     if url.startswith("sqlite:///") and url.removeprefix("sqlite:///") not in ("", ":memory:"):
         path = Path(url.removeprefix("sqlite:///")).expanduser().absolute()
-        return ThreadedDatabase(lambda: SQLite(path))
+        return ThreadedDatabase(lambda: SQLite(path), _POLL_SECONDS)
     raise UsageError(
-        "The database URL must be 'sqlite:///relative/path.db', 'sqlite:////absolute/path.db' or 'memory:'."
+        "The database URL must be 'postgresql://user:password@host/name', 'sqlite:///relative/path.db', "
+        "'sqlite:////absolute/path.db' or 'memory:'."
     )
 
 
@@ -74,8 +83,7 @@ class MemoryDatabase:
 
     def run(self, op: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         result, tx = self._connection.transact(lambda tx: op(tx, *args, **kwargs), write=True)
-        if tx.changed or tx.woke:
-            self._listener(tx.changed, tx.woke)
+        self._listener(tx.notice)
         return result
 
     async def write(self, op: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -100,14 +108,17 @@ class _Job:
     future: asyncio.Future[Any]
     result: Any = None
     error: Exception | None = None
+    tries: int = 0
 
 
 class _Lane(threading.Thread):
     """A thread and its connection."""
 
-    def __init__(self, connect: Callable[[], Connection], listener: Listener | None) -> None:
+    def __init__(
+        self, connect: Callable[[], Connection], listener: Listener | None, poll_seconds: float | None
+    ) -> None:
         super().__init__(name=f"perdure-{'write' if listener else 'read'}", daemon=True)
-        self._connect, self._listener = connect, listener
+        self._connect, self._listener, self._poll_seconds = connect, listener, poll_seconds
         self._connection: Connection | None = None
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._closed = False
@@ -129,13 +140,13 @@ class _Lane(threading.Thread):
         while None not in taken:
             taken = []
             with suppress(queue.Empty):
-                taken.append(self._jobs.get(timeout=_POLL_SECONDS if self._listener else None))
+                taken.append(self._jobs.get(timeout=self._poll_seconds))
                 while len(taken) < BATCH_ROWS:
                     taken.append(self._jobs.get_nowait())
             if jobs := [job for job in taken if job]:
                 self._commit(jobs)
             if self._listener and self._connection and self._connection.changed_elsewhere():
-                self._listener(None, True)
+                self._listener(Notice(anything=True))
         if self._connection:
             self._connection.close()
 
@@ -149,13 +160,19 @@ class _Lane(threading.Thread):
                 for job in jobs:  # so that one refusal or bad value fails only its own caller
                     self._commit([job])
                 return
+            if isinstance(error, Contended):
+                jobs[0].tries += 1
+                if jobs[0].tries < _CONTENDED_TRIES and not self._closed:
+                    self._jobs.put(jobs[0])  # to the back, so that it holds up nothing else
+                    return
+                error = StoreError("Another process has kept a lock in the database for too long.")
             for job in jobs:
                 job.error = error
         for loop in {job.future.get_loop() for job in jobs}:
             with suppress(RuntimeError):  # the loop has closed, and nobody waits
                 loop.call_soon_threadsafe(_answer, [job for job in jobs if job.future.get_loop() is loop])
-        if self._listener and tx and (tx.changed or tx.woke):
-            self._listener(tx.changed, tx.woke)
+        if self._listener and tx:
+            self._listener(tx.notice)
 
 
 def _perform(tx: Transaction, jobs: Sequence[_Job]) -> None:
@@ -183,11 +200,14 @@ def _answer(jobs: Sequence[_Job]) -> None:
 class ThreadedDatabase:
     durable = True
 
-    def __init__(self, connect: Callable[[], Connection]) -> None:
-        self._connect = connect
+    def __init__(self, connect: Callable[[], Connection], poll_seconds: float | None) -> None:
+        self._connect, self._poll_seconds = connect, poll_seconds
 
     async def open(self, listener: Listener) -> None:
-        self._writer, self._reader = _Lane(self._connect, listener), _Lane(self._connect, None)
+        self._writer, self._reader = (
+            _Lane(self._connect, listener, self._poll_seconds),
+            _Lane(self._connect, None, None),
+        )
         try:
             await self.write(schema.migrate)
         except BaseException:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from perdure.store import rows
 from perdure.store.transaction import BATCH_ROWS, Transaction, marks
 
+_SPENT = f"tenant, user_id, program, created_at, {rows.USAGE_COLUMNS}"
 _OWNED = ("perdure_events", "perdure_signals", "perdure_requests", "perdure_keys", "perdure_drafts")
 
 
@@ -36,15 +37,16 @@ def prune(tx: Transaction, before: float, limit: int) -> int:
                              WHERE f.tenant = c.tenant AND f.user_id = c.user_id AND f.base = c.id)
              AND NOT EXISTS (SELECT 1 FROM perdure_runs r
                              WHERE r.tenant = c.tenant AND r.user_id = c.user_id AND r.conversation = c.id
-                               AND (r.ended_at IS NULL OR r.ended_at >= ?))
+                               AND (r.ended_at IS NULL OR r.ended_at >= ? OR r.wake_at IS NOT NULL))
            LIMIT ?"""
         + tx.skip_locked,
         (before, before, limit),
     )
     over = tx.rows(
-        """SELECT id FROM perdure_runs WHERE parent IS NULL AND conversation IS NULL AND ended_at < ?
-             AND id NOT IN (SELECT root FROM perdure_runs
-                            WHERE parent IS NOT NULL AND (ended_at IS NULL OR ended_at >= ?))
+        """SELECT id FROM perdure_runs r
+           WHERE parent IS NULL AND conversation IS NULL AND ended_at < ? AND wake_at IS NULL
+             AND NOT EXISTS (SELECT 1 FROM perdure_runs child WHERE child.root = r.id AND child.parent IS NOT NULL
+                               AND (child.ended_at IS NULL OR child.ended_at >= ?))
            ORDER BY id LIMIT ?""",
         (before, before, limit),
     )
@@ -60,10 +62,12 @@ def forget(tx: Transaction, root: str) -> list[str]:
 
 
 def _erase(tx: Transaction, where: str, parameters: Sequence[str]) -> int:
-    ids = [run_id for (run_id,) in tx.rows(f"SELECT id FROM perdure_runs WHERE {where}{tx.for_update}", parameters)]
+    ids: list[str] = []
+    # While this waits for one run's lock, that run may start a child, which only the next query sees.
+    while len(found := tx.rows(f"SELECT id FROM perdure_runs WHERE {where}{tx.for_update}", parameters)) > len(ids):
+        ids = [run_id for (run_id,) in found]
     tx.run(
-        f"""INSERT INTO perdure_spent SELECT tenant, user_id, program, created_at, {rows.USAGE_COLUMNS}
-            FROM perdure_runs WHERE calls > 0 AND {where}""",
+        f"""INSERT INTO perdure_spent ({_SPENT}) SELECT {_SPENT} FROM perdure_runs WHERE calls > 0 AND {where}""",
         parameters,
     )
     _delete(tx, ids)
@@ -78,4 +82,4 @@ def _delete(tx: Transaction, ids: Sequence[str]) -> None:
         tx.run(f"DELETE FROM perdure_runs WHERE id IN {marks(batch)}", batch)
         for table in _OWNED:
             tx.run(f"DELETE FROM {table} WHERE run IN {marks(batch)}", batch)
-    tx.changed.update(ids)
+    tx.notice.changed.update(ids)

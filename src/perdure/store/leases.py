@@ -2,54 +2,19 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from perdure.core.events import Entry, Event
 from perdure.core.usage import Usage
-from perdure.store import drafts, lifecycle, requests, rows
-from perdure.store.rows import RunRow, Stop
+from perdure.store import lifecycle, rows
+from perdure.store.claims import Claimant
+from perdure.store.rows import Stop
 from perdure.store.transaction import Transaction, marks, row_marks
 
 Effect = Callable[[Transaction], object]
 """A change that must commit together with an event."""
 
-SUSPECT_CRASHES = 2
-"""A run that has lost this many leases in a row executes alone, so that the next crash names the culprit."""
-_SWEEP_ROWS = 200
 PROGRESS = frozenset({"model.completed", "tool.completed", "step.completed", "step.failed"})
-_POISONED: Entry = (
-    "run.failed",
-    {"error": {"code": "crash_loop", "message": "The run keeps killing its worker, even when it runs alone."}},
-)
-
-
-@dataclass(frozen=True, slots=True)
-class Claimant:
-    """A worker, and which runs it takes. None means any."""
-
-    id: str
-    lease_seconds: float
-    programs: Collection[str] | None = None
-    queues: Collection[str] | None = None
-    roots: Collection[str] | None = None
-
-    def takes(self, run: RunRow) -> bool:
-        pairs = (run.program, self.programs), (run.queue, self.queues), (run.root, self.roots)
-        return all(allowed is None or value in allowed for value, allowed in pairs)
-
-    def filter(self) -> tuple[str, list[Any]]:
-        sql, parameters = "", []
-        for column, allowed in ("program", self.programs), ("queue", self.queues), ("root", self.roots):
-            if allowed is not None:
-                values = list(allowed)
-                sql += f" AND {column} IN {marks(values)}"
-                parameters += values
-        return sql, parameters
-
-
-class Claim(NamedTuple):
-    run: RunRow
-    events: list[Event]
 
 
 @dataclass(slots=True)
@@ -69,31 +34,6 @@ class Receipt(NamedTuple):
 
     signals: int
     stop: Stop | None
-
-
-def lease(tx: Transaction, run: RunRow, claimant: Claimant) -> None:
-    run.status, run.ready_at, run.epoch = "running", None, run.epoch + 1
-    run.worker, run.lease_until = claimant.id, tx.now + claimant.lease_seconds
-
-
-def claim(tx: Transaction, claimant: Claimant, count: int) -> list[Claim]:
-    """Lease up to `count` runs that are ready, most urgent first."""
-    allowed, parameters = claimant.filter()
-    runs = rows.select(
-        tx,
-        f"priority IN (0, 1, 2, 3) AND ready_at <= ?{allowed} ORDER BY priority, ready_at, id LIMIT ?{tx.skip_locked}",
-        (tx.time, *parameters, count),
-    )
-    claims = []
-    for run in runs:
-        if run.epoch:
-            drafts.clear(tx, run.id)
-        lease(tx, run, claimant)
-        rows.save(tx, run)
-        claims.append(Claim(run, rows.journal(tx, run.id)))
-        if run.crashes >= SUSPECT_CRASHES:
-            break
-    return claims
 
 
 def renew(tx: Transaction, claimant: Claimant, held: Collection[str]) -> set[str]:
@@ -122,6 +62,7 @@ def append(tx: Transaction, writes: Sequence[Write]) -> list[Receipt | None]:
     passed = tx.rows(_FENCE.format(row_marks(fences)), [value for fence in fences for value in fence])
     receipts = {run_id: Receipt(signals, stop) for run_id, signals, stop in passed}
     rows.insert_events(tx, [event for write in writes if write.run in receipts for event in write.events])
+    tx.notice.grew.update(receipts)
     for write in writes:
         if write.run in receipts:
             for effect in write.effects:
@@ -152,20 +93,3 @@ def mark_alone(tx: Transaction, run_id: str) -> None:
 def mark_checkpoint(tx: Transaction, run_id: str) -> None:
     """Later turns of the conversation need nothing from before this run."""
     tx.run("UPDATE perdure_runs SET checkpoint = 1 WHERE id = ?", (run_id,))
-
-
-def recover(tx: Transaction, mine: Collection[str]) -> None:
-    """Take back the runs of workers that died or froze."""
-    for run in rows.select(tx, f"worker IS NOT NULL AND lease_until <= ?{tx.skip_locked}", (tx.now,)):
-        run = rows.get(tx, run.id)  # ending a relative may have changed it
-        if run.id not in mine and run.status == "running":
-            run.crashes += 1
-            lifecycle.settle(tx, run, _POISONED if run.alone and not run.stop else None)
-
-
-def expire(tx: Transaction) -> None:
-    """Act on deadlines and on requests that nobody decided. Call it again while any are due."""
-    due = "SELECT id FROM perdure_runs WHERE deadline_at <= ? ORDER BY deadline_at LIMIT ?"
-    for (run_id,) in tx.rows(due, (tx.time, _SWEEP_ROWS)):
-        lifecycle.request_stop(tx, run_id, "deadline")
-    requests.expire(tx, _SWEEP_ROWS)

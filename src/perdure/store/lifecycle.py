@@ -12,7 +12,8 @@ from pydantic_core import from_json
 from perdure.core.errors import Conflict
 from perdure.core.events import Entry, Event, loose_ends
 from perdure.core.jsontext import dumps
-from perdure.store import drafts, rows
+from perdure.core.retry import Retry
+from perdure.store import drafts, outbox, rows
 from perdure.store.rows import RunRow, Stop
 from perdure.store.transaction import Transaction
 
@@ -28,7 +29,7 @@ def deliver(tx: Transaction, run: RunRow, entry: Entry, *, wake: bool = True) ->
         return
     if run.status == "running":
         tx.run(
-            """INSERT INTO perdure_signals
+            """INSERT INTO perdure_signals (run, number, type, data)
                SELECT ?, coalesce(max(number), 0) + 1, ?, ? FROM perdure_signals WHERE run = ?""",
             (run.id, entry[0], dumps(entry[1]), run.id),
         )
@@ -36,7 +37,7 @@ def deliver(tx: Transaction, run: RunRow, entry: Entry, *, wake: bool = True) ->
     else:
         rows.append(tx, run, [entry])
         if wake and run.status == "waiting":
-            run.status, run.ready_at = "queued", tx.time
+            rows.enqueue(tx, run)
     rows.save(tx, run)
 
 
@@ -45,9 +46,9 @@ def signals(tx: Transaction, run_id: str) -> list[tuple[int, Entry]]:
     return [(number, (type, from_json(data))) for number, type, data in found]
 
 
-def drop_signals(tx: Transaction, run_id: str, through: int) -> None:
-    count = tx.run("DELETE FROM perdure_signals WHERE run = ? AND number <= ?", (run_id, through))
-    tx.run("UPDATE perdure_runs SET signals = signals - ? WHERE id = ?", (count, run_id))
+def drop_signal(tx: Transaction, run_id: str, number: int) -> None:
+    tx.run("DELETE FROM perdure_signals WHERE run = ? AND number = ?", (run_id, number))
+    tx.run("UPDATE perdure_runs SET signals = signals - 1 WHERE id = ?", (run_id,))
 
 
 def settle(tx: Transaction, run: RunRow, last: Entry | None, wake_at: float | None = None) -> list[Event]:
@@ -64,6 +65,7 @@ def settle(tx: Transaction, run: RunRow, last: Entry | None, wake_at: float | No
             last = None
     events = rows.append(tx, run, unread)
     run.signals, run.worker, run.lease_until, run.alone = 0, None, None, 0
+    run.ready_at = run.wake_at = None
     stop, run.stop = run.stop, None
 
     if last and last[0] != "run.waiting":
@@ -71,11 +73,11 @@ def settle(tx: Transaction, run: RunRow, last: Entry | None, wake_at: float | No
     if stop in _STOPPED or run.held:
         return events + end(tx, run, _STOPPED[stop if stop in _STOPPED else "cancel"])
     if stop == "pause":
-        run.status, run.ready_at, last = "paused", None, ("run.paused", {})
+        run.status, last = "paused", ("run.paused", {})
     elif last:
-        run.status, run.ready_at = "waiting", wake_at
+        run.status, run.wake_at = "waiting", wake_at
     else:
-        run.status, run.ready_at = "queued", tx.time
+        rows.enqueue(tx, run)
     events += rows.append(tx, run, [last] if last else [])
     rows.save(tx, run)
     return events
@@ -85,13 +87,18 @@ def end(tx: Transaction, run: RunRow, ending: Entry) -> list[Event]:
     """End a run, and in the same transaction tell its parent and pass its conversation on."""
     type, data = ending
     run.status = type.removeprefix("run.")  # type: ignore[assignment]
-    run.ended_at, run.ready_at, run.deadline_at = tx.time, None, None
+    run.ended_at, run.deadline_at = tx.time, None
     run.error_code = data["error"]["code"] if "error" in data else None
     entries: list[Entry] = []
     if run.status != "completed":
-        draft = drafts.read(tx, run.id, run.epoch)
-        entries = loose_ends(rows.journal(tx, run.id), draft.text() if draft else "")
+        draft, journal = drafts.read(tx, run.id, run.epoch), rows.journal(tx, run.id)
+        entries, queued = loose_ends(journal, draft.text() if draft else ""), journal[0].data
         drafts.clear(tx, run.id)
+        if run.error_code and "retry" in queued:
+            delay = Retry(**queued["retry"]).delay(run.error_code, queued.get("retries", 0))
+            if delay is not None:
+                run.wake_at = tx.time + delay
+                data = {**data, "retry_at": run.wake_at}
     usage = rows.family_usage(tx, run.id) if run.dependants else run.usage
     data = {**data, "usage": usage._asdict()}
     events = rows.append(tx, run, [*entries, (type, data)])
@@ -104,6 +111,8 @@ def end(tx: Transaction, run: RunRow, ending: Entry) -> list[Event]:
     if run.parent:
         report: dict[str, Any] = {"key": run.parent_key, "run": run.id, "status": run.status, **data}
         deliver(tx, rows.lock(tx, run.parent), ("child.completed", report))
+    else:
+        outbox.post(tx, run, run.seq, type, error_code=run.error_code, will_retry=run.wake_at is not None)
     if run.turn is not None:
         _pass_turn(tx, run)
     return events
@@ -111,6 +120,10 @@ def end(tx: Transaction, run: RunRow, ending: Entry) -> list[Event]:
 
 def request_stop(tx: Transaction, run_id: str, stop: Stop) -> None:
     """Cancel, pause or time out a run and its descendants. Only a live lease holder is waited for."""
+    target = rows.lock(tx, run_id)  # first, so that it starts no child that the next query misses
+    if target.ended and target.wake_at and stop == "cancel":
+        target.wake_at = None
+        rows.save(tx, target)
     for member in rows.family(tx, run_id):
         if member.ended:
             continue
@@ -135,7 +148,7 @@ def resume(tx: Transaction, run_id: str) -> None:
         elif run.status == "paused":
             run.status = "queued"
             if run.turn is None or active_run(tx, run) == run.id:
-                run.ready_at = max(tx.time, run.start_at or 0)
+                rows.enqueue(tx, run)
             rows.save(tx, run)
 
 
@@ -194,5 +207,5 @@ def _pass_turn(tx: Transaction, ended: RunRow) -> None:
     )
     for run in following:
         if run.status == "queued":
-            run.ready_at = max(tx.time, run.start_at or 0)
+            rows.enqueue(tx, run)
             rows.save(tx, run)

@@ -7,7 +7,8 @@ from perdure.core.events import Draft, Event
 from perdure.core.history import SAID
 from perdure.core.usage import Usage
 from perdure.store import drafts, rows
-from perdure.store.leases import Claimant, Receipt
+from perdure.store.claims import Claimant
+from perdure.store.leases import Receipt
 from perdure.store.rows import RunRow
 from perdure.store.transaction import Transaction, marks
 
@@ -35,8 +36,8 @@ def page(tx: Transaction, run_id: str, after: int, known: tuple[int, int] | None
 class Outlook(NamedTuple):
     """Everything that a process waits for, from one look at the store."""
 
-    ready_in: float | None
-    """Seconds until this worker has a run to claim."""
+    ready: bool
+    """Whether this worker has a run to claim."""
     expiry_in: float | None
     recovery_in: float | None
     """Seconds until another worker's lease runs out."""
@@ -46,17 +47,13 @@ class Outlook(NamedTuple):
 
 
 def outlook(tx: Transaction, claimant: Claimant, held: Collection[str], watched: Collection[str]) -> Outlook:
-    allowed, parameters = claimant.filter()
-    firsts = [
-        f"""(SELECT ready_at FROM perdure_runs WHERE priority = {priority} AND ready_at IS NOT NULL{allowed}
-             ORDER BY ready_at LIMIT 1)"""
-        for priority in range(len(rows.PRIORITIES))
-    ]
-    *ready, deadline, expiry = tx.row(
-        f"""SELECT {", ".join(firsts)},
+    claimable, parameters = claimant.ready()
+    ready, *timers = tx.row(
+        f"""SELECT (SELECT priority FROM perdure_runs WHERE {claimable} ORDER BY priority, tenant LIMIT 1),
+            (SELECT min(wake_at) FROM perdure_runs WHERE wake_at IS NOT NULL),
             (SELECT min(deadline_at) FROM perdure_runs WHERE deadline_at IS NOT NULL),
             (SELECT min(expires_at) FROM perdure_requests WHERE expires_at IS NOT NULL)""",
-        parameters * len(firsts),
+        parameters,
     )
     leased = tx.rows("SELECT id, worker, lease_until, signals, stop FROM perdure_runs WHERE worker IS NOT NULL")
     mine = {id: Receipt(signals, stop) for id, worker, _, signals, stop in leased if worker == claimant.id}
@@ -67,8 +64,8 @@ def outlook(tx: Transaction, claimant: Claimant, held: Collection[str], watched:
         list(watched),
     )
     return Outlook(
-        _seconds_until(ready, tx.time),
-        _seconds_until([deadline, expiry], tx.time),
+        ready is not None,
+        _seconds_until(timers, tx.time),
         _seconds_until(others, tx.now),
         mine,
         {id: (seq, pieces) for id, seq, pieces in seen or ()},
@@ -94,7 +91,7 @@ def history(tx: Transaction, tenant: str, user: str, conversation: str, before: 
         turns = tenant, user, *link, link[1]
         latest = f"SELECT turn FROM perdure_runs r WHERE {_TURNS} AND checkpoint = 1 ORDER BY turn DESC LIMIT 1"
         (first,) = (before and tx.row(latest, turns)) or (0,)
-        sql = f"""SELECT e.* FROM perdure_runs r JOIN perdure_events e ON e.run = r.id
+        sql = f"""SELECT {rows.EVENT_COLUMNS} FROM perdure_runs r JOIN perdure_events e ON e.run = r.id
                   WHERE {_TURNS} AND r.turn >= ? AND e.type IN {marks(SAID)} ORDER BY r.turn, e.seq"""
         said[:0] = rows.to_events(tx.rows(sql, (*turns, first, *SAID)))
         base = "SELECT base, base_turn FROM perdure_conversations WHERE tenant = ? AND user_id = ? AND id = ?"
@@ -107,6 +104,28 @@ def runs(tx: Transaction, equal: dict[str, Any], before: str | None, limit: int)
     where = "".join(f" AND {column} = ?" for column in equal)
     older, cursor = (" AND id < ?", [before]) if before else ("", [])
     return rows.select(tx, f"parent IS NULL{where}{older} ORDER BY id DESC LIMIT ?", (*equal.values(), *cursor, limit))
+
+
+def retry_of(tx: Transaction, run_id: str) -> tuple[RunRow | None, bool]:
+    """A failed run's retry, and whether its policy has yet to make one."""
+    due = rows.get(tx, run_id).wake_at is not None
+    return next(iter(rows.select(tx, "retry_of = ?", (run_id,))), None), due
+
+
+def unretried(tx: Transaction, equal: dict[str, Any], since: float) -> list[str]:
+    """Failed roots that have no retry. A turn that its conversation has moved on from is left out."""
+    found = tx.rows(
+        f"""SELECT id FROM perdure_runs r WHERE error_code IS NOT NULL AND parent IS NULL AND ended_at >= ?
+            {"".join(f" AND {column} = ?" for column in equal)}
+            AND NOT EXISTS (SELECT 1 FROM perdure_runs later WHERE later.retry_of = r.id)
+            AND NOT EXISTS (SELECT 1 FROM perdure_runs later
+                            WHERE later.tenant = r.tenant AND later.user_id = r.user_id
+                              AND later.conversation = r.conversation AND later.turn > r.turn
+                              AND later.status <> 'failed')
+            ORDER BY id""",
+        (since, *equal.values()),
+    )
+    return [run_id for (run_id,) in found]
 
 
 def usage(tx: Transaction, equal: dict[str, Any], since: float) -> Usage:

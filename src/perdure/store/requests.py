@@ -8,11 +8,11 @@ from typing import Any
 from perdure.core.errors import Conflict, Forbidden, NotFound
 from perdure.core.events import Event
 from perdure.core.jsontext import digest
-from perdure.store import lifecycle, rows
+from perdure.store import lifecycle, outbox, rows
 from perdure.store.rows import RunRow
 from perdure.store.transaction import Transaction
 
-_ASKED = "SELECT e.* FROM perdure_requests r JOIN perdure_events e ON e.run = r.run AND e.seq = r.seq"
+_ASKED = f"SELECT {rows.EVENT_COLUMNS} FROM perdure_requests r JOIN perdure_events e ON e.run = r.run AND e.seq = r.seq"
 
 
 def id_of(request: Event) -> str:
@@ -21,9 +21,9 @@ def id_of(request: Event) -> str:
 
 
 def insert(tx: Transaction, run: RunRow, request: Event) -> None:
-    row = (run.id, id_of(request), run.root, request.seq, request.data["expires_at"], None)
-    tx.insert("perdure_requests", [row])
-    tx.woke = True
+    row = (run.id, id_of(request), run.root, request.seq, request.data["expires_at"])
+    tx.insert("perdure_requests (run, id, root, seq, expires_at)", [row])
+    tx.notice.woke = True
 
 
 def open_request(tx: Transaction, run_id: str, seq: int) -> None:
@@ -33,6 +33,7 @@ def open_request(tx: Transaction, run_id: str, seq: int) -> None:
     rows.save(tx, run)
     insert(tx, run, request)
     lifecycle.surface(tx, run, (request.type, request.data))
+    outbox.post(tx, run, seq, request.type, id=id_of(request), needs=request.data["needs"])
 
 
 def pending(tx: Transaction, run_id: str) -> list[Event]:
@@ -89,9 +90,9 @@ def _digest(decision: dict[str, Any]) -> str:
 
 
 def _record(tx: Transaction, run: RunRow, request: Event, decision: dict[str, Any]) -> None:
-    if tx.run(
+    if tx.row(
         """UPDATE perdure_requests SET decision = ?, expires_at = NULL
-           WHERE run = ? AND id = ? AND expires_at IS NOT NULL""",
+           WHERE run = ? AND id = ? AND expires_at IS NOT NULL RETURNING id""",
         (_digest(decision), run.id, id_of(request)),
     ):
         entry = lifecycle.decision_entry(request, decision)

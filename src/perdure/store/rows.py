@@ -11,7 +11,7 @@ from perdure.core.errors import NotFound
 from perdure.core.events import ENDED, Entry, Event, Status
 from perdure.core.jsontext import dumps
 from perdure.core.usage import Usage
-from perdure.store.transaction import Transaction
+from perdure.store.transaction import Transaction, marks
 
 Stop = Literal["cancel", "pause", "deadline"]
 PRIORITIES = ("critical", "high", "normal", "low")
@@ -41,8 +41,12 @@ class RunRow:
     stop: Stop | None = None
     """What somebody has asked of the lease holder."""
     ready_at: float | None = None
-    """From when a worker may claim it. None while only a signal or its turn can wake it."""
+    """Since when a worker may claim it."""
+    wake_at: float | None = None
+    """When it becomes ready by itself. On a failed run, when its policy retries it."""
     deadline_at: float | None = None
+    dispatches: int = 0
+    """How often it was handed to an outside engine since it last ran."""
     ended_at: float | None = None
     error_code: str | None = None
     seq: int = 0
@@ -68,6 +72,7 @@ _NAMES = [field.name for field in fields(RunRow)][:-1]
 _CHANGING = _NAMES[_NAMES.index("status") :]
 USAGE_COLUMNS = ", ".join(Usage._fields)
 COLUMNS = f"{', '.join(_NAMES)}, {USAGE_COLUMNS}"
+EVENT_COLUMNS = "e.run, e.seq, e.type, e.time, e.data"
 _SAVE = f"UPDATE perdure_runs SET {', '.join(f'{name} = ?' for name in _CHANGING)} WHERE id = ?"
 _values, _changes = attrgetter(*_NAMES), attrgetter(*_CHANGING, "id")
 
@@ -98,12 +103,21 @@ def insert(tx: Transaction, run: RunRow, events: Sequence[Event]) -> None:
 
 def save(tx: Transaction, run: RunRow) -> None:
     tx.run(_SAVE, _changes(run))
-    tx.changed.add(run.id)
-    tx.woke |= run.ready_at is not None
+    tx.notice.changed.add(run.id)
+    tx.notice.woke |= bool(run.ready_at or run.wake_at)
+
+
+def enqueue(tx: Transaction, run: RunRow) -> None:
+    """Make a run claimable, now or at its start. The caller saves the row."""
+    early = (run.start_at or 0) > tx.time
+    run.status, run.ready_at, run.wake_at = ("queued", None, run.start_at) if early else ("queued", tx.time, None)
 
 
 def insert_events(tx: Transaction, events: Iterable[Event]) -> None:
-    tx.insert("perdure_events", [(e.run, e.seq, e.type, e.timestamp, dumps(e.data)) for e in events])
+    tx.insert(
+        "perdure_events (run, seq, type, time, data)",
+        [(e.run, e.seq, e.type, e.timestamp, dumps(e.data)) for e in events],
+    )
 
 
 def append(tx: Transaction, run: RunRow, entries: Sequence[Entry]) -> list[Event]:
@@ -119,8 +133,16 @@ def to_events(rows: Iterable[Sequence[Any]]) -> list[Event]:
 
 
 def journal(tx: Transaction, run_id: str, after: int = 0, limit: int = 2**31 - 1) -> list[Event]:
-    sql = "SELECT * FROM perdure_events WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?"
+    sql = f"SELECT {EVENT_COLUMNS} FROM perdure_events e WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?"
     return to_events(tx.rows(sql, (run_id, after, limit)))
+
+
+def journals(tx: Transaction, run_ids: Sequence[str]) -> dict[str, list[Event]]:
+    found: dict[str, list[Event]] = {run_id: [] for run_id in run_ids}
+    sql = f"SELECT {EVENT_COLUMNS} FROM perdure_events e WHERE run IN {marks(run_ids)} ORDER BY run, seq"
+    for event in to_events(tx.rows(sql, run_ids)) if run_ids else ():
+        found[event.run].append(event)
+    return found
 
 
 FAMILY = """WITH RECURSIVE family (id) AS (

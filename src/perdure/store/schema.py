@@ -1,4 +1,5 @@
 """The tables. A released migration never changes: add the next one, and keep it working beside the last.
+That is why every query names its columns.
 
 Payloads are TEXT, because `jsonb` refuses NUL and reorders keys, which would lose a provider's prompt
 cache after a resume. An absent tenant or user is '', so that owners can be part of unique keys.
@@ -19,16 +20,20 @@ CREATE TABLE perdure_runs (
     tenant TEXT NOT NULL, user_id TEXT NOT NULL, conversation TEXT, turn INTEGER,
     parent TEXT, parent_key TEXT, depth INTEGER NOT NULL, held INTEGER NOT NULL, retry_of TEXT,
     queue TEXT NOT NULL, priority INTEGER NOT NULL, start_at DOUBLE PRECISION,
-    status TEXT NOT NULL, stop TEXT, ready_at DOUBLE PRECISION, deadline_at DOUBLE PRECISION,
+    status TEXT NOT NULL, stop TEXT, ready_at DOUBLE PRECISION, wake_at DOUBLE PRECISION,
+    deadline_at DOUBLE PRECISION, dispatches INTEGER NOT NULL,
     ended_at DOUBLE PRECISION, error_code TEXT,
     seq INTEGER NOT NULL, signals INTEGER NOT NULL, dependants INTEGER NOT NULL,
     epoch INTEGER NOT NULL, worker TEXT, lease_until DOUBLE PRECISION,
     crashes INTEGER NOT NULL, alone INTEGER NOT NULL, checkpoint INTEGER, {_USAGE}
 );
-CREATE INDEX perdure_runs_ready ON perdure_runs (priority, ready_at, id) WHERE ready_at IS NOT NULL;
+CREATE INDEX perdure_runs_ready ON perdure_runs (priority, tenant, ready_at, id) WHERE ready_at IS NOT NULL;
+CREATE INDEX perdure_runs_timers ON perdure_runs (wake_at) WHERE wake_at IS NOT NULL;
+CREATE INDEX perdure_runs_failed ON perdure_runs (error_code, id) WHERE error_code IS NOT NULL;
 CREATE INDEX perdure_runs_leased ON perdure_runs (worker) WHERE worker IS NOT NULL;
 CREATE INDEX perdure_runs_deadline ON perdure_runs (deadline_at) WHERE deadline_at IS NOT NULL;
 CREATE INDEX perdure_runs_children ON perdure_runs (parent) WHERE parent IS NOT NULL;
+CREATE INDEX perdure_runs_family ON perdure_runs (root) WHERE parent IS NOT NULL;
 CREATE INDEX perdure_runs_owner ON perdure_runs (tenant, user_id, conversation, turn);
 CREATE UNIQUE INDEX perdure_runs_retry ON perdure_runs (retry_of) WHERE retry_of IS NOT NULL;
 
@@ -55,6 +60,7 @@ CREATE TABLE perdure_conversations (
     created_at DOUBLE PRECISION NOT NULL, updated_at DOUBLE PRECISION NOT NULL,
     PRIMARY KEY (tenant, user_id, id)
 );
+CREATE INDEX perdure_conversations_forks ON perdure_conversations (tenant, user_id, base) WHERE base IS NOT NULL;
 
 CREATE TABLE perdure_keys (
     tenant TEXT NOT NULL, user_id TEXT NOT NULL, key TEXT NOT NULL, digest TEXT NOT NULL, run TEXT NOT NULL,
@@ -62,7 +68,7 @@ CREATE TABLE perdure_keys (
 );
 CREATE INDEX perdure_keys_run ON perdure_keys (run);
 
-CREATE TABLE perdure_drafts (
+CREATE {{disposable}} TABLE perdure_drafts (
     run TEXT NOT NULL, epoch INTEGER NOT NULL, after_seq INTEGER NOT NULL, position INTEGER NOT NULL,
     pieces TEXT NOT NULL
 );
@@ -73,6 +79,16 @@ CREATE TABLE perdure_spent (
     created_at DOUBLE PRECISION NOT NULL, {_USAGE}
 );
 CREATE INDEX perdure_spent_owner ON perdure_spent (tenant, user_id);
+
+CREATE TABLE perdure_schedules (name TEXT PRIMARY KEY, fired_at DOUBLE PRECISION NOT NULL);
+
+CREATE TABLE perdure_receivers (id TEXT PRIMARY KEY, seen_at DOUBLE PRECISION NOT NULL);
+
+CREATE TABLE perdure_outbox (
+    receiver TEXT NOT NULL, id TEXT NOT NULL, body TEXT NOT NULL, tries INTEGER NOT NULL,
+    created_at DOUBLE PRECISION NOT NULL, due_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (receiver, id)
+);
+CREATE INDEX perdure_outbox_due ON perdure_outbox (receiver, due_at);
 
 CREATE TABLE perdure_programs (name TEXT PRIMARY KEY);
 
@@ -87,7 +103,9 @@ FORMAT = len(MIGRATIONS)
 
 def migrate(tx: Transaction) -> None:
     """Bring the tables up to this release's format."""
-    tx.run("CREATE TABLE IF NOT EXISTS perdure_format (version INTEGER PRIMARY KEY)")
+    tx.serialize("migrate")
+    if not tx.has_table("perdure_format"):  # a role that may not create tables can still use them
+        tx.run("CREATE TABLE perdure_format (version INTEGER PRIMARY KEY)")
     found = tx.row("SELECT max(version) FROM perdure_format")[0] or 0
     if found > FORMAT:
         raise UsageError(
@@ -95,6 +113,6 @@ def migrate(tx: Transaction) -> None:
             "Upgrade Perdure."
         )
     for version, migration in enumerate(MIGRATIONS[found:], found + 1):
-        for statement in migration.split(";"):
+        for statement in migration.format(disposable=tx.disposable).split(";"):
             tx.run(statement)
         tx.run("INSERT INTO perdure_format VALUES (?)", (version,))

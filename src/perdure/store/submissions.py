@@ -8,8 +8,8 @@ from perdure.core.errors import Conflict, UsageError
 from perdure.core.events import Entry, Event, fork_prefix, retry_prefix, unknown_calls
 from perdure.core.ids import new_id, run_id
 from perdure.core.jsontext import digest
-from perdure.store import leases, lifecycle, rows
-from perdure.store.leases import Claim, Claimant
+from perdure.store import claims, lifecycle, rows
+from perdure.store.claims import Claim, Claimant
 from perdure.store.rows import RunRow
 from perdure.store.transaction import Transaction
 
@@ -35,16 +35,20 @@ def submit(tx: Transaction, submission: Submission) -> Claim:
         return Claim(rows.get(tx, earlier), [])
     my_turn = True
     if run.conversation and not run.parent:
-        if active := _join_conversation(tx, run):
+        open_conversation(tx, run)
+        if active_id := lifecycle.active_run(tx, run):
+            active = rows.lock(tx, active_id) if submission.on_busy == "steer" else rows.get(tx, active_id)
             if submission.on_busy == "steer" and active.program == run.program and active.stop in (None, "pause"):
                 return _steer(tx, active, submission)
             _make_way(tx, active, submission.on_busy)
         my_turn = take_turn(tx, run)
     if my_turn and submission.claimant and not run.start_at:
-        leases.lease(tx, run, submission.claimant)
+        claims.lease(tx, run, submission.claimant)
     elif my_turn:
-        run.ready_at = max(tx.time, run.start_at or 0)
-    tx.woke |= bool(run.ready_at or run.deadline_at)
+        rows.enqueue(tx, run)
+    if "timeout" in submission.queued:
+        run.deadline_at = (run.start_at or run.created_at) + submission.queued["timeout"]
+    tx.notice.woke |= bool(run.ready_at or run.wake_at or run.deadline_at)
     entries = [("run.queued", submission.queued), *submission.inherited]
     events = [Event(run.id, seq, type, run.created_at, data) for seq, (type, data) in enumerate(entries, 1)]
     rows.insert(tx, run, events)
@@ -73,6 +77,8 @@ def retry(tx: Transaction, failed_id: str) -> RunRow:
         raise Conflict(f"Children of run {failed_id} are still stopping. Try again in a moment.")
     for earlier in rows.select(tx, "retry_of = ?", (failed_id,)):
         return earlier
+    failed.wake_at = None
+    rows.save(tx, failed)
     new = run_id()
     return _retry(tx, failed, new, new, None)
 
@@ -105,6 +111,7 @@ def _retry(tx: Transaction, failed: RunRow, new: str, root: str, parent: str | N
         dependants=len(children),
     )
     queued = {"lineage": failed.id, **events[0].data, "retry_of": failed.id, "inherited": len(inherited) + 1}
+    queued["retries"] = queued.get("retries", 0) + 1
     run = submit(tx, Submission(run, queued, inherited=inherited)).run
     for child, child_id in children:
         _retry(tx, child, child_id, root, new)
@@ -125,7 +132,7 @@ def fork(tx: Transaction, origin_id: str, at: int | None, messages: Sequence[Any
     run.conversation = new_id("conv") if origin.turn else None
     if run.conversation:
         open_conversation(tx, run, origin)
-    queued = {key: value for key, value in events[0].data.items() if key not in ("lineage", "retry_of")}
+    queued = {key: value for key, value in events[0].data.items() if key not in ("lineage", "retry_of", "retries")}
     # A call that was cut off after the fork point may have taken effect all the same.
     unknown = [*queued.get("unknown_calls", ()), *unknown_calls(events)]
     queued |= {"fork_of": origin_id, "inherited": len(inherited) + 1, "unknown_calls": unknown, **options}
@@ -142,7 +149,9 @@ def _use_key(tx: Transaction, submission: Submission) -> str | None:
     run = submission.run
     key = run.tenant, run.user_id, submission.idempotency_key
     body = digest([run.program, run.conversation, submission.queued])
-    if tx.run("INSERT INTO perdure_keys VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", (*key, body, run.id)):
+    reserve = """INSERT INTO perdure_keys (tenant, user_id, key, digest, run) VALUES (?, ?, ?, ?, ?)
+                 ON CONFLICT DO NOTHING RETURNING run"""
+    if tx.row(reserve, (*key, body, run.id)):
         return None
     earlier_body, earlier = tx.row(
         "SELECT digest, run FROM perdure_keys WHERE tenant = ? AND user_id = ? AND key = ?", key
@@ -156,15 +165,10 @@ def open_conversation(tx: Transaction, run: RunRow, base: RunRow | None = None) 
     """Create a run's conversation if it is new. With `base`, it inherits the turns before that run."""
     history = (base.conversation, base.turn) if base else (None, None)
     tx.run(
-        "INSERT INTO perdure_conversations VALUES (?, ?, ?, NULL, NULL, 0, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+        """INSERT INTO perdure_conversations (tenant, user_id, id, base, base_turn, created_at, updated_at, turns)
+           VALUES (?, ?, ?, ?, ?, ?, ?, 0) ON CONFLICT DO NOTHING""",
         (run.tenant, run.user_id, run.conversation, *history, tx.time, tx.time),
     )
-
-
-def _join_conversation(tx: Transaction, run: RunRow) -> RunRow | None:
-    open_conversation(tx, run)
-    active = lifecycle.active_run(tx, run)
-    return rows.get(tx, active) if active else None
 
 
 def _steer(tx: Transaction, active: RunRow, submission: Submission) -> Claim:

@@ -1,27 +1,43 @@
 """The cursor that every operation receives, with the few things that differ between databases."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from perdure.core import clock
 
 
+class Contended(Exception):
+    """Another transaction holds a lock that this one needs. Nothing was committed, so it can be tried again."""
+
+
+@dataclass(slots=True)
+class Notice:
+    """What a commit did, for those who wait on the store."""
+
+    changed: set[str] = field(default_factory=set)
+    """Runs whose readers or holder should look again."""
+    grew: set[str] = field(default_factory=set)
+    """Runs that their holder added to, which is news only to other processes."""
+    woke: bool = False
+    """Whether a run became claimable or a timer was set."""
+    anything: bool = False
+
+
 class Transaction:
     """SQL is written with `?` placeholders, in what SQLite and PostgreSQL have in common."""
 
-    __slots__ = ("changed", "cursor", "erased", "now", "woke")
+    __slots__ = ("cursor", "erased", "notice", "now")
 
     for_update = ""
     skip_locked = ""
+    disposable = ""
 
     def __init__(self, cursor: Any, now: float) -> None:
         self.cursor = cursor
         self.now = now
         """The database's own clock, which leases go by."""
-        self.changed: set[str] = set()
-        """Runs whose readers or holder should look again after the commit."""
-        self.woke = False
-        """Whether a run became claimable or a timer was set."""
+        self.notice = Notice()
         self.erased = False
 
     @property
@@ -29,10 +45,14 @@ class Transaction:
         """What timers and events go by: the database's clock, unless a test has set one."""
         return clock.fixed or self.now
 
-    def run(self, sql: str, parameters: Sequence[Any] = ()) -> int:
+    def run(self, sql: str, parameters: Sequence[Any] = ()) -> None:
         self.cursor.execute(sql, parameters)
-        count: int = self.cursor.rowcount
-        return count
+
+    def serialize(self, purpose: str) -> None:
+        """Wait for other transactions with this purpose. SQLite has only one writer anyway."""
+
+    def has_table(self, name: str) -> bool:
+        return bool(self.row("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)))
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         self.run(sql, parameters)

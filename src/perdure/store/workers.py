@@ -7,6 +7,8 @@ from pydantic_core import from_json
 from perdure.core.jsontext import dumps
 from perdure.store.transaction import Transaction
 
+_COLUMNS = "id, host, pid, programs, queues, concurrency"
+
 
 @dataclass(frozen=True, slots=True)
 class WorkerInfo:
@@ -23,9 +25,9 @@ def announce(tx: Transaction, worker: WorkerInfo, lease_seconds: float) -> None:
     tx.run("DELETE FROM perdure_workers WHERE alive_until < ?", (tx.now - 86_400,))
     lists = dumps(worker.programs), dumps(worker.queues)
     row = worker.id, worker.host, worker.pid, *lists, worker.concurrency, tx.now + lease_seconds
-    tx.insert("perdure_workers", [row])
-    for name in worker.programs:
-        tx.run("INSERT INTO perdure_programs VALUES (?) ON CONFLICT DO NOTHING", (name,))
+    tx.insert(f"perdure_workers ({_COLUMNS}, alive_until)", [row])
+    for name in sorted(worker.programs):
+        tx.run("INSERT INTO perdure_programs (name) VALUES (?) ON CONFLICT DO NOTHING", (name,))
 
 
 def retire(tx: Transaction, worker_id: str) -> None:
@@ -33,10 +35,10 @@ def retire(tx: Transaction, worker_id: str) -> None:
 
 
 def alive(tx: Transaction) -> list[WorkerInfo]:
-    found = tx.rows("SELECT * FROM perdure_workers WHERE alive_until > ? ORDER BY host, pid", (tx.now,))
+    found = tx.rows(f"SELECT {_COLUMNS} FROM perdure_workers WHERE alive_until > ? ORDER BY host, pid", (tx.now,))
     return [
         WorkerInfo(id, host, pid, from_json(programs), from_json(queues), concurrency)
-        for id, host, pid, programs, queues, concurrency, _ in found
+        for id, host, pid, programs, queues, concurrency in found
     ]
 
 

@@ -1,0 +1,224 @@
+"""Tells other processes to look at the store. A lost hint costs only time, because each process also polls.
+
+Hints go over PostgreSQL's NOTIFY, or over Redis, which carries live text too. They are sent after the commit and
+in batches: a NOTIFY inside every commit would halve the throughput.
+"""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import TYPE_CHECKING, Any, Protocol
+
+from pydantic_core import from_json
+
+from perdure.core.errors import UsageError, missing_extra
+from perdure.core.events import Draft
+from perdure.core.jsontext import dumps
+from perdure.engine.journal import log
+from perdure.store.database import is_postgres
+from perdure.store.transaction import Notice
+
+if TYPE_CHECKING:
+    from perdure.engine.worker import Worker
+
+_CHANNEL = "perdure"
+_BATCH_SECONDS = 0.005
+_MOST_IDS = 150
+"""NOTIFY refuses 8,000 bytes."""
+_POLL_SECONDS = {True: 1.0, False: 0.1}
+"""By whether hints are arriving."""
+
+
+class Link(Protocol):
+    """An open connection to whatever carries hints."""
+
+    hears: bool
+
+    async def publish(self, messages: Sequence[tuple[str, str]]) -> None: ...
+    async def subscribe(self, channels: Collection[str]) -> None: ...
+    async def listen(self, hear: Callable[[str | bytes], None]) -> None: ...
+
+
+class Hints:
+    @classmethod
+    def of(cls, worker: "Worker", url: str) -> "Hints | None":
+        """SQLite needs none: it can tell when another process has committed."""
+        if worker.db.durable and (redis_url := os.environ.get("PERDURE_REDIS_URL")):
+            _RedisLink.check(redis_url)
+            return cls(worker, "Redis", lambda: _RedisLink.open(redis_url))
+        if is_postgres(url):
+            return cls(worker, "PostgreSQL", lambda: _PostgresLink.open(os.environ.get("PERDURE_LISTEN_URL") or url))
+        return None
+
+    def __init__(
+        self, worker: "Worker", carrier: str, connect: Callable[[], AbstractAsyncContextManager[Link]]
+    ) -> None:
+        self._worker, self.carrier, self._connect = worker, carrier, connect
+        self._link: Link | None = None
+        self._changed: set[str] = set()
+        self._woke = False
+        self._texts: list[tuple[str, str]] = []
+        self._due, self._sent, self.tried = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._sent.set()
+
+    @property
+    def arriving(self) -> bool:
+        return bool(self._link and self._link.hears)
+
+    @property
+    def carries_text(self) -> bool:
+        return self.arriving and self.carrier == "Redis"
+
+    def tell(self, notice: Notice) -> None:
+        if self._link and (notice.changed or notice.grew or notice.woke):
+            self._changed |= notice.changed | notice.grew
+            self._woke |= notice.woke
+            self.nudge()
+
+    def show(self, run_id: str, draft: Draft) -> None:
+        self._texts.append((f"{_CHANNEL}:{run_id}", dumps(["text", run_id, draft.after, draft.first, draft.pieces])))
+        self.nudge()
+
+    def nudge(self) -> None:
+        self._sent.clear()
+        self._due.set()
+
+    async def drain(self) -> None:
+        """A process that submits and exits must not take its hint with it."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._sent.wait(), 0.5 if self._link else 0)
+
+    async def poll(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS[self.arriving])
+            self._worker.poke()
+
+    async def connect(self) -> None:
+        warned = False
+        while True:
+            try:
+                async with self._connect() as self._link, asyncio.TaskGroup() as tasks:
+                    warned = False
+                    self.tried.set()
+                    self.tell(Notice({"*"}))  # for whatever happened with no link
+                    self._worker.poke()
+                    tasks.create_task(self._link.listen(self._hear))
+                    tasks.create_task(self._send(self._link))
+            except Exception as error:  # the boundary: the carrier is a convenience
+                if not warned:
+                    log.warning("No hints from %s (%s). Polling until it is back.", self.carrier, type(error).__name__)
+                warned = True
+            finally:
+                self._link, self._texts = None, []
+                self.tried.set()
+            self._worker.poke()
+            await asyncio.sleep(0.5)
+
+    async def _send(self, link: Link) -> None:
+        while True:
+            await self._due.wait()
+            self._due.clear()
+            messages, changed, woke = self._texts, self._changed, self._woke
+            self._texts, self._changed, self._woke = [], set(), False
+            if changed or woke:
+                ids = ["*"] if len(changed) > _MOST_IDS else list(changed)
+                messages.insert(0, (_CHANNEL, dumps(["hint", self._worker.claimant.id, woke, ids])))
+            async with asyncio.timeout(5):
+                await link.publish(messages)
+                if self.carries_text:
+                    await link.subscribe([f"{_CHANNEL}:{run_id}" for run_id in self._worker.feeds.elsewhere()])
+            if not self._due.is_set():
+                self._sent.set()
+            await asyncio.sleep(_BATCH_SECONDS)
+
+    def _hear(self, payload: str | bytes) -> None:
+        with suppress(ValueError):
+            match from_json(payload):
+                case ["hint", sender, woke, ids] if sender != self._worker.claimant.id:
+                    self._worker.react(Notice(set(ids), woke=woke, anything="*" in ids))
+                case ["text", run_id, after, first, pieces]:
+                    self._worker.feeds.offer(run_id, Draft(after, pieces, first))
+
+
+class _PostgresLink:
+    def __init__(self, sender: Any, listener: Any) -> None:
+        self._sender, self._listener, self.hears = sender, listener, listener is not None
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, url: str) -> AsyncIterator[Link]:
+        from psycopg import AsyncConnection
+
+        from perdure.store.postgres import connection_options
+
+        options: dict[str, Any] = connection_options(url) | {"prepare_threshold": None}
+        async with await AsyncConnection.connect(**options) as sender:
+            # A pooler makes up the process id. LISTEN through one would hear nothing, and litter its connections.
+            if await (await sender.execute("SELECT pg_backend_pid()")).fetchone() != (sender.info.backend_pid,):
+                yield cls(sender, None)
+                return
+            async with await AsyncConnection.connect(**options) as listener:
+                await listener.execute(f"LISTEN {_CHANNEL}")
+                yield cls(sender, listener)
+
+    async def publish(self, messages: Sequence[tuple[str, str]]) -> None:
+        for message in messages:
+            await self._sender.execute(
+                "SELECT set_config('synchronous_commit', 'off', true), pg_notify(%s, %s)", message
+            )
+
+    async def subscribe(self, channels: Collection[str]) -> None:
+        """NOTIFY carries no text, so there is only the one channel."""
+
+    async def listen(self, hear: Callable[[str | bytes], None]) -> None:
+        if self._listener:
+            async for notification in self._listener.notifies():
+                hear(notification.payload)
+
+
+class _RedisLink:
+    hears = True
+
+    def __init__(self, client: Any, subscriber: Any) -> None:
+        self._client, self._subscriber = client, subscriber
+        self._channels: set[str] = set()
+
+    @staticmethod
+    def check(url: str) -> None:
+        try:
+            import redis.asyncio
+        except ImportError:
+            raise missing_extra("PERDURE_REDIS_URL", "redis") from None
+        try:
+            redis.asyncio.connection.parse_url(url)
+        except ValueError:
+            raise UsageError("PERDURE_REDIS_URL must look like redis://host:6379/0.") from None
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, url: str) -> AsyncIterator[Link]:
+        from redis.asyncio import Redis
+
+        async with Redis.from_url(url, socket_connect_timeout=2) as client, client.pubsub() as subscriber:
+            async with asyncio.timeout(5):
+                await subscriber.subscribe(_CHANNEL)
+            yield cls(client, subscriber)
+
+    async def publish(self, messages: Sequence[tuple[str, str]]) -> None:
+        pipeline = self._client.pipeline(transaction=False)
+        for message in messages:
+            pipeline.publish(*message)
+        await pipeline.execute()
+
+    async def subscribe(self, channels: Collection[str]) -> None:
+        before, self._channels = self._channels, set(channels)
+        if new := self._channels - before:
+            await self._subscriber.subscribe(*new)
+        if gone := before - self._channels:
+            await self._subscriber.unsubscribe(*gone)
+
+    async def listen(self, hear: Callable[[str | bytes], None]) -> None:
+        while True:
+            if message := await self._subscriber.get_message(ignore_subscribe_messages=True, timeout=60):
+                hear(message["data"])

@@ -1,0 +1,94 @@
+"""What a caller may ask for when it submits a run, checked and made ready for the store."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from datetime import timedelta
+from typing import Any, Literal, TypedDict, get_args
+
+from perdure.core import clock
+from perdure.core.errors import UsageError
+from perdure.core.history import history_to_json
+from perdure.core.ids import check_name, run_id
+from perdure.core.jsontext import plain
+from perdure.core.messages import Message
+from perdure.core.retry import Retry
+from perdure.engine.program import HasProgram, Program, Scope, as_program
+from perdure.store.rows import PRIORITIES, RunRow
+from perdure.store.submissions import OnBusy, Submission
+
+
+class RunOptions(TypedDict, total=False):
+    user: str | None
+    tenant: str | None
+    metadata: Mapping[str, Any] | None
+    history: Iterable[Message | Mapping[str, Any]] | None
+
+
+class SubmitOptions(RunOptions, total=False):
+    conversation: str | None
+    on_busy: OnBusy
+    """If the conversation has a run: wait in the `queue`, `reject` this one, `interrupt` that one, or `steer` it."""
+    idempotency_key: str | None
+    """The same key and request give the same run. Another request raises `Conflict`."""
+    model: str | None
+    """A `provider:name` in place of the agent's own."""
+    priority: Literal["critical", "high", "normal", "low"]
+    queue: str
+    delay: float | timedelta | None
+    """Seconds before the run may start."""
+    timeout: float | timedelta | None
+    """Seconds from its earliest start until the run fails with the code `deadline`."""
+    retry: Retry | None
+
+
+def check_options(options: Mapping[str, Any], known: frozenset[str]) -> None:
+    if unknown := options.keys() - known:
+        raise TypeError(f"There is no option {min(unknown)!r}. Choose from {', '.join(sorted(known))}.")
+
+
+def new_run(scope: Scope, name: str, input: Any, options: RunOptions) -> tuple[RunRow, dict[str, Any]]:
+    """A run's row, and the data of its `run.queued`."""
+    queued, id = {"input": scope.first_input(name, input)}, run_id()
+    if metadata := options.get("metadata"):
+        if not isinstance(metadata, Mapping):
+            raise UsageError(f"Metadata must be a dict, not {type(metadata).__name__}.")
+        queued["metadata"] = scope.accept("", dict(metadata), "metadata")
+    if history := options.get("history"):
+        queued["history"] = history_to_json(history)
+    return RunRow(id, name, id, clock.now(), *owner(options.get("tenant"), options.get("user"))), queued
+
+
+def new_submission(scope: Scope, program: str | Program | HasProgram, input: Any, options: SubmitOptions) -> Submission:
+    check_options(options, SubmitOptions.__optional_keys__)
+    name = check_name("program's name", program if isinstance(program, str) else as_program(program).name)
+    run, queued = new_run(scope, name, input, options)
+    run.queue = check_name("queue", options.get("queue", run.queue))
+    run.conversation = _optional("conversation", options.get("conversation"))
+    run.priority = PRIORITIES.index(one_of("priority", options.get("priority", "normal"), PRIORITIES))
+    if delay := options.get("delay"):
+        run.start_at = run.created_at + clock.seconds_of(delay)
+    if (timeout := options.get("timeout")) is not None:
+        queued["timeout"] = clock.seconds_of(timeout)
+    if model := _optional("model", options.get("model")):
+        queued["model"] = model
+    if retry := options.get("retry"):
+        if not isinstance(retry, Retry):
+            raise UsageError(f"`retry` must be a Retry, as in retry=Retry(times=3), not {retry!r}.")
+        queued["retry"] = plain(asdict(retry))
+    on_busy = options.get("on_busy", "queue")
+    one_of("on_busy", on_busy, get_args(OnBusy))
+    return Submission(run, queued, on_busy, _optional("idempotency key", options.get("idempotency_key")))
+
+
+def owner(tenant: str | None, user: str | None) -> tuple[str, str]:
+    return _optional("tenant", tenant) or "", _optional("user", user) or ""
+
+
+def _optional(what: str, name: str | None) -> str | None:
+    return None if name is None else check_name(what, name)
+
+
+def one_of(what: str, value: str, allowed: Sequence[str]) -> str:
+    if value not in allowed:
+        raise UsageError(f"{what} must be one of {', '.join(allowed)}, not {value!r}.")
+    return value

@@ -1,0 +1,157 @@
+"""Which run goes next: by priority, then each tenant in turn, then by age, within the caps on concurrency."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from perdure.core.events import Event
+from perdure.core.limits import Limits
+from perdure.store import drafts, rows
+from perdure.store.rows import RunRow
+from perdure.store.transaction import Transaction, marks
+
+SUSPECT_CRASHES = 2
+"""A run that has lost this many leases in a row executes alone, so that the next crash names the culprit."""
+
+
+@dataclass(frozen=True, slots=True)
+class Claimant:
+    """A worker, and which runs it takes. None means any."""
+
+    id: str
+    lease_seconds: float
+    programs: Collection[str] | None = None
+    queues: Collection[str] | None = None
+    roots: Collection[str] | None = None
+    ids: Collection[str] | None = None
+
+    def _allowed(self) -> Iterable[tuple[str, Collection[str]]]:
+        columns = {"program": self.programs, "queue": self.queues, "root": self.roots, "id": self.ids}
+        return ((column, allowed) for column, allowed in columns.items() if allowed is not None)
+
+    def takes(self, run: RunRow) -> bool:
+        return all(getattr(run, column) in allowed for column, allowed in self._allowed())
+
+    def ready(self) -> tuple[str, list[Any]]:
+        """The condition for the runs that it could claim now, and its parameters."""
+        sql, parameters = "ready_at IS NOT NULL", []
+        for column, allowed in self._allowed():
+            values = list(allowed)
+            sql += f" AND {column} IN {marks(values)}"
+            parameters += values
+        return sql, parameters
+
+
+class Claim(NamedTuple):
+    run: RunRow
+    events: list[Event]
+
+
+def lease(tx: Transaction, run: RunRow, claimant: Claimant) -> None:
+    run.status, run.ready_at, run.dispatches, run.epoch = "running", None, 0, run.epoch + 1
+    run.worker, run.lease_until = claimant.id, tx.now + claimant.lease_seconds
+
+
+def claim(tx: Transaction, claimant: Claimant, count: int, limits: Limits, last_tenant: str = "") -> list[Claim]:
+    """Lease up to `count` runs. The tenants' turns go on from `last_tenant`."""
+    caps, taken, share = _Caps(tx, limits), list[RunRow](), max(1, count // 8)
+    busy: list[tuple[int, str]] = []
+    while len(taken) < count and not (taken and taken[-1].crashes >= SUSPECT_CRASHES):
+        ready, parameters = claimant.ready()
+        for columns, values in *caps.reached(), *(("priority, tenant", lane) for lane in busy):
+            ready += f" AND ({columns}) <> {marks(values)}"
+            parameters += values
+        found = tx.row(
+            f"""SELECT priority, tenant, (
+                    SELECT tenant FROM perdure_runs WHERE {ready} AND priority = head.priority AND tenant > ?
+                    ORDER BY tenant LIMIT 1)
+                FROM (SELECT priority, tenant FROM perdure_runs WHERE {ready}
+                      ORDER BY priority, tenant LIMIT 1) head""",
+            (*parameters, last_tenant, *parameters),
+        )
+        if not found:
+            break
+        priority, first, following = found
+        only_one = following is None and first == last_tenant
+        last_tenant, wanted = following or first, min(count if only_one else share, count - len(taken))
+        runs = rows.select(
+            tx,
+            f"{ready} AND priority = ? AND tenant = ? ORDER BY ready_at, id LIMIT ?{tx.skip_locked}",
+            (*parameters, priority, last_tenant, wanted),
+        )
+        if len(runs) < wanted:  # it has no more, or other workers are taking them
+            busy.append((priority, last_tenant))
+        for run in filter(caps.admit, runs):
+            if run.epoch:
+                drafts.clear(tx, run.id)
+            lease(tx, run, claimant)
+            rows.save(tx, run)
+            taken.append(run)
+            if run.crashes >= SUSPECT_CRASHES:
+                break
+    journals = rows.journals(tx, [run.id for run in taken])
+    return [Claim(run, journals[run.id]) for run in taken]
+
+
+class _Caps:
+    """How many runs execute now for each program, tenant and user that has a cap, over all workers."""
+
+    def __init__(self, tx: Transaction, limits: Limits) -> None:
+        self._limits = limits
+        self._running = Counter[tuple[str, tuple[str, ...], int]]()
+        if limits.caps_runs:
+            tx.serialize("claim")
+            for run in tx.rows(
+                "SELECT program, tenant, user_id FROM perdure_runs WHERE worker IS NOT NULL AND held = 0"
+            ):
+                self._running.update(self._groups(*run))
+
+    def _groups(self, program: str, tenant: str, user: str) -> list[tuple[str, tuple[str, ...], int]]:
+        groups = (
+            ("program", (program,), self._limits.runs_per_program.get(program)),
+            ("tenant", (tenant,), self._limits.runs_per_tenant if tenant else None),
+            ("tenant, user_id", (tenant, user), self._limits.runs_per_user if user else None),
+        )
+        return [(columns, values, cap) for columns, values, cap in groups if cap is not None]
+
+    def reached(self) -> list[tuple[str, tuple[str, ...]]]:
+        return [(columns, values) for (columns, values, cap), count in self._running.items() if count >= cap]
+
+    def admit(self, run: RunRow) -> bool:
+        groups = self._groups(run.program, run.tenant, run.user_id)
+        if any(self._running[group] >= group[2] for group in groups):
+            return False
+        self._running.update(groups)
+        return True
+
+
+# An outside engine, such as Celery, may deliver "advance this run". The row is its outbox: a run that was handed
+# over sleeps on a timer, and is handed over again if no delivery has come by then.
+
+
+def dispatch(tx: Transaction, claimant: Claimant, count: int) -> list[RunRow]:
+    ready, parameters = claimant.ready()
+    runs = rows.select(tx, f"{ready} ORDER BY priority, tenant, ready_at LIMIT ?{tx.skip_locked}", (*parameters, count))
+    for run in runs:
+        # Ever longer, so that a backlog does not fill the broker with copies.
+        run.ready_at, run.wake_at = None, tx.time + min(claimant.lease_seconds * 2 ** min(run.dispatches, 20), 3_600)
+        run.dispatches += 1
+        rows.save(tx, run)
+    return runs
+
+
+def claim_delivered(tx: Transaction, claimant: Claimant, run_id: str, family: bool, limits: Limits) -> list[Claim]:
+    """Lease the run that a delivery names, or those of its family, if there is anything to do."""
+    ids = [run.id for run in rows.family(tx, run_id) if not run.ended] if family else [run_id]
+    handed_over = rows.select(tx, f"id IN {marks(ids)} AND dispatches > 0 AND wake_at IS NOT NULL{tx.for_update}", ids)
+    handed_over = [run for run in handed_over if run.status == "queued"]
+    for run in handed_over:
+        rows.enqueue(tx, run)
+        rows.save(tx, run)
+    claims = claim(tx, replace(claimant, ids=ids), 100, limits)
+    for run in handed_over:
+        if all(run.id != claimed.run.id for claimed in claims):  # it is over a cap, or for another program
+            run.ready_at, run.wake_at, run.dispatches = None, tx.time + 1, 1
+            rows.save(tx, run)
+    return claims

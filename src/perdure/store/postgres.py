@@ -1,0 +1,173 @@
+"""Connections to PostgreSQL. They keep no session state, so a transaction pooler can stand in between.
+
+Values are quoted by libpq and sent inside the SQL. Statements that return nothing then travel with the next
+one that does, or with the COMMIT, so a typical transaction takes two round trips. Nothing is prepared, so no
+plan that was made for a small table outlives it.
+"""
+
+import select
+import time
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from perdure.core.errors import StoreError, UsageError, missing_extra
+from perdure.core.failures import mask_secrets
+from perdure.store.transaction import Contended, Transaction
+
+try:
+    import psycopg
+    from psycopg import errors
+    from psycopg.adapt import Transformer
+    from psycopg.conninfo import conninfo_to_dict
+except ImportError:
+    raise missing_extra("PostgreSQL", "postgres") from None
+
+T = TypeVar("T")
+_RECONNECT_SECONDS = 10
+_CLOCK_SECONDS = 2
+_LOCK_MILLISECONDS = 200
+_DEFAULTS = {
+    "application_name": "perdure",
+    "connect_timeout": 5,
+    "keepalives_idle": 5,
+    "keepalives_interval": 2,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 15_000,
+}
+
+
+def connection_options(url: str) -> dict[str, Any]:
+    try:
+        return _DEFAULTS | conninfo_to_dict(url) | {"client_encoding": "UTF8", "autocommit": True}
+    except psycopg.Error:  # its text quotes the URL, password and all
+        raise UsageError("The PostgreSQL URL is not valid. Percent-encode any special characters in it.") from None
+
+
+@lru_cache(maxsize=512)
+def _around_marks(sql: str) -> list[bytes]:
+    return sql.encode().split(b"?")
+
+
+class _Transaction(Transaction):
+    __slots__ = ("_quote", "_unsent")
+
+    for_update = " FOR UPDATE"
+    skip_locked = " FOR UPDATE SKIP LOCKED"
+    disposable = "UNLOGGED"
+
+    def __init__(self, cursor: Any, now: float, quote: Callable[[Any], bytes], begin: bytes) -> None:
+        super().__init__(cursor, now)
+        self._quote, self._unsent = quote, [begin]
+
+    def run(self, sql: str, parameters: Sequence[Any] = ()) -> None:
+        pieces, quote = _around_marks(sql), self._quote
+        joined = [b""] * (2 * len(pieces) - 1)
+        joined[::2] = pieces
+        joined[1::2] = [b"NULL" if value is None else quote(value) for value in parameters]
+        self._unsent.append(b"".join(joined))
+
+    def send(self) -> None:
+        statements, self._unsent = b";".join(self._unsent), []
+        self.cursor.execute(statements, prepare=False)
+
+    def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        self.run(sql, parameters)
+        self.send()
+        rows: list[Any] = self.cursor.set_result(-1).fetchall()
+        return rows
+
+    def serialize(self, purpose: str) -> None:
+        self.run("SELECT pg_advisory_xact_lock(hashtext(?))", (f"perdure {purpose}",))
+
+    def has_table(self, name: str) -> bool:
+        return bool(
+            self.row("SELECT count(*) FROM pg_class WHERE relname = ? AND pg_table_is_visible(oid)", (name,))[0]
+        )
+
+
+class Postgres:
+    """One connection, used by one thread at a time. It reconnects when the server has gone and come back."""
+
+    def __init__(self, url: str, lease_seconds: float) -> None:
+        self._options = connection_options(url)
+        # A worker that freezes inside a transaction must let go of its locks before its leases run out.
+        idle = f"SET LOCAL idle_in_transaction_session_timeout = {max(int(lease_seconds * 1000), 1000)}"
+        self._begin = {
+            True: f"BEGIN ISOLATION LEVEL READ COMMITTED;{idle};SET LOCAL lock_timeout = {_LOCK_MILLISECONDS}".encode(),
+            False: f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;{idle}".encode(),
+        }
+        self._connect(0)
+        if (encoding := self._connection.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
+            self.close()
+            raise UsageError(f"The database's encoding is {encoding}, which cannot hold all text. Create it as UTF8.")
+
+    def _connect(self, patience_seconds: float) -> None:
+        give_up = time.monotonic() + patience_seconds
+        while True:
+            try:
+                self._connection = psycopg.connect(**self._options)
+                break
+            except psycopg.OperationalError as error:
+                if time.monotonic() >= give_up:
+                    raise _unavailable(error) from None
+                time.sleep(0.1)
+        self._cursor, self._quote = self._connection.cursor(), Transformer(self._connection).as_literal
+        self._clock_read_at = -_CLOCK_SECONDS - 1.0
+
+    def _now(self) -> float:
+        """The server's clock, read now and then and carried forward, which saves a round trip."""
+        if time.monotonic() - self._clock_read_at > _CLOCK_SECONDS:
+            sql = "SELECT CAST(extract(epoch FROM clock_timestamp()) AS DOUBLE PRECISION)"
+            ((self._clock,),) = self._cursor.execute(sql, prepare=False).fetchall()
+            self._clock_read_at = time.monotonic()
+        return float(self._clock + time.monotonic() - self._clock_read_at)
+
+    def _dropped(self) -> bool:
+        """An idle connection has nothing to read, unless the server has said goodbye."""
+        if self._connection.closed:
+            return True
+        if not hasattr(select, "poll"):  # Windows
+            return bool(select.select([self._connection], [], [], 0)[0])
+        poller = select.poll()
+        poller.register(self._connection, select.POLLIN)
+        return bool(poller.poll(0))
+
+    def transact(self, body: Callable[[Transaction], T], *, write: bool) -> tuple[T, Transaction]:
+        if self._dropped():
+            self.close()
+            self._connect(_RECONNECT_SECONDS)
+        try:
+            try:
+                tx = _Transaction(self._cursor, self._now(), self._quote, self._begin[write])
+                result = body(tx)
+                tx.run("COMMIT")
+                tx.send()
+            except BaseException:
+                if not self._connection.closed:
+                    self._connection.rollback()
+                raise
+        except (errors.LockNotAvailable, errors.DeadlockDetected, errors.SerializationFailure):
+            raise Contended from None
+        except errors.InsufficientPrivilege as error:
+            raise UsageError(
+                f"{error.diag.message_primary}. Grant it, or run `perdure migrate` as the owner."
+            ) from None
+        except psycopg.Error as error:
+            # After a failover this connection may lead to a standby, so it is not used again either.
+            if self._connection.closed or isinstance(error, psycopg.OperationalError | errors.ReadOnlySqlTransaction):
+                self.close()
+                raise _unavailable(error) from None
+            raise
+        return result, tx
+
+    def changed_elsewhere(self) -> bool:
+        """Other processes say so themselves: see `engine.hints`."""
+        return False
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+def _unavailable(error: Exception) -> StoreError:
+    return StoreError(f"PostgreSQL is not available: {mask_secrets(str(error)).strip().splitlines()[0].rstrip('.')}.")
