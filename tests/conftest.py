@@ -1,20 +1,77 @@
+import os
 from pathlib import Path
 
 import pytest
 
+from tests.services import PgBouncer, Postgres, Redis, Unavailable
+
 DATA = Path(__file__).parents[2] / "shared" / "data"
 
+# A developer's own database, Redis or retention must never reach a test.
+for _name in "DATABASE_URL", "LISTEN_URL", "REDIS_URL", "RETENTION_DAYS", "LEASE_SECONDS":
+    os.environ.pop(f"PERDURE_{_name}", None)
 
-@pytest.fixture(params=["sqlite"])
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A test whose server or program cannot be had is skipped, but fails in CI."""
+    try:
+        return (yield)
+    except Unavailable as error:
+        if os.environ.get("CI", "").lower() in ("true", "1"):
+            raise
+        pytest.skip(str(error))
+
+
+pytest_runtest_setup = pytest_runtest_call
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """This process's PostgreSQL. A test that stops it starts it again, or has `postgres_url` do so."""
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    """The URL of an empty PostgreSQL database."""
+    url = postgres.create_database()
+    yield url
+    postgres.start()
+    postgres.drop_database(url)
+
+
+@pytest.fixture
+def pgbouncer(postgres):
+    """`pgbouncer.url_for(postgres_url)` leads to that database through a transaction pooler."""
+    with PgBouncer(postgres) as server:
+        yield server
+
+
+@pytest.fixture
+def redis():
+    """An empty Redis of the test's own, at `redis.url`."""
+    with Redis() as server:
+        yield server
+
+
+def _url(request, tmp_path):
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_url")
+    return "memory:" if request.param == "memory" else f"sqlite:///{tmp_path}/perdure.db"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
 def shared_database(request, tmp_path):
     """The URL of an empty database that several runtimes and processes can share."""
-    return f"sqlite:///{tmp_path}/perdure.db"
+    return _url(request, tmp_path)
 
 
-@pytest.fixture(params=["memory", "sqlite"])
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
 def database(request, tmp_path):
     """The URL of an empty database of each kind."""
-    return "memory:" if request.param == "memory" else f"sqlite:///{tmp_path}/perdure.db"
+    return _url(request, tmp_path)
 
 
 @pytest.fixture
