@@ -1,7 +1,10 @@
 """Perdure runs LLM agents so that they finish."""
 
 from perdure.agent.agent import Agent
+from perdure.agent.budgets import Budget
+from perdure.agent.compaction import Summarize, Window
 from perdure.agent.hooks import ToolRequest
+from perdure.agent.replies import ModelContext
 from perdure.agent.tools import Tool, tool
 from perdure.core.errors import (
     Abort,
@@ -33,11 +36,13 @@ from perdure.engine.program import Program, Workflow, workflow
 from perdure.engine.run import Pending, Result, Run, RunInfo
 from perdure.engine.runtime import Runtime
 from perdure.engine.schedules import Schedule
+from perdure.engine.threads import invoke
 from perdure.engine.webhooks import Webhook
 
 __all__ = [
     "Abort",
     "Agent",
+    "Budget",
     "Conflict",
     "Context",
     "Denied",
@@ -49,6 +54,7 @@ __all__ = [
     "Media",
     "Message",
     "Model",
+    "ModelContext",
     "ModelError",
     "ModelRequest",
     "NotFound",
@@ -68,6 +74,7 @@ __all__ = [
     "Schedule",
     "StepFailed",
     "StoreError",
+    "Summarize",
     "Text",
     "Thinking",
     "Tool",
@@ -78,7 +85,9 @@ __all__ = [
     "Usage",
     "UsageError",
     "Webhook",
+    "Window",
     "Workflow",
+    "invoke",
     "tool",
     "workflow",
 ]

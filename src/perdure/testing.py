@@ -11,15 +11,17 @@ from typing import Any, Self
 
 from perdure import models
 from perdure.core import clock
-from perdure.core.errors import UsageError
+from perdure.core.errors import ModelError, UsageError
 from perdure.core.ids import new_id
 from perdure.core.jsontext import as_text, plain
 from perdure.core.messages import Message, Part, Text, Thinking, ToolCall
 from perdure.core.model import ModelRequest, Reply
 from perdure.core.usage import Usage
 from perdure.engine.threads import invoke
+from perdure.models.tokens import estimate_tokens, request_tokens
 
 __all__ = ["Clock", "ScriptedModel", "call", "forbid_real_models"]
+_FREE = models.Price(0, 0)
 
 
 def call(tool: Any, /, **arguments: Any) -> ToolCall:
@@ -34,16 +36,25 @@ class ScriptedModel:
     A reply is text; a `call`, or a list of calls and text; a `Reply`; an exception to raise; a function of the
     request that returns any of these; or another value, which is sent as JSON. With `respond=`, one function
     gives every reply. Unlike a list, that keeps no count, so it suits runs that are resumed or concurrent.
+    Tokens are estimated from sizes. With a `context_window`, a larger request fails as it would at a provider.
     """
 
     def __init__(
-        self, *replies: Any, respond: Callable[[ModelRequest], Any] | None = None, name: str = "scripted"
+        self,
+        *replies: Any,
+        respond: Callable[[ModelRequest], Any] | None = None,
+        name: str = "scripted",
+        price: models.Price | None = _FREE,
+        context_window: int | None = None,
     ) -> None:
         self.name, self._replies, self._respond = name, replies, respond
+        self.price, self.context_window = price, context_window
         self.requests: list[ModelRequest] = []
         """Every request so far."""
 
     async def respond(self, request: ModelRequest) -> Reply:
+        if self.context_window and request_tokens(request) > self.context_window:
+            raise ModelError(f"The request has more than {self.context_window} tokens.", code="context_too_long")
         self.requests.append(request)
         number = len(self.requests)
         if number > len(self._replies) and not self._respond:
@@ -55,11 +66,11 @@ class ScriptedModel:
             raise scripted
         if not isinstance(scripted, Reply):
             message = Message("assistant", _parts(scripted), self.name)
-            usage = Usage(models.estimate_tokens(request.messages), models.estimate_tokens([message]), calls=1)
-            scripted = Reply(message, usage)
+            usage = Usage(request_tokens(request), estimate_tokens([message]), calls=1)
+            scripted = Reply(message, usage._replace(cost=self.price.cost(usage) if self.price else None))
         for part in scripted.message.parts:
             if isinstance(part, Text | Thinking):
-                for word in re.findall(r"\s*\S+\s*", part.text):
+                for word in re.findall(r"\s*\S+\s*|\s+", part.text):
                     request.on_delta("text.delta" if isinstance(part, Text) else "thinking.delta", word)
                     await asyncio.sleep(0)
         return scripted

@@ -5,6 +5,7 @@ from typing import Any, Generic, Literal, Unpack
 
 from typing_extensions import TypeVar
 
+from perdure.agent.compaction import Summarize
 from perdure.agent.hooks import Hooks
 from perdure.agent.loop import Loop
 from perdure.agent.output import output_for
@@ -22,6 +23,7 @@ from perdure.engine.threads import block_on
 
 T = TypeVar("T", default=str)
 Access = Literal["operators", "users", "anyone"] | Callable[..., bool | Awaitable[bool]]
+_SUMMARIZE = Summarize()
 
 
 class Agent(Generic[T]):
@@ -37,6 +39,7 @@ class Agent(Generic[T]):
         settings: For each model call, such as `temperature` or `max_tokens`.
         max_rounds: Rounds of tool calls in one run.
         max_repairs: How often the model may correct an answer that does not fit `output`.
+        compact: Whether a history that outgrows the model's window is summarised, rather than failing the run.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class Agent(Generic[T]):
         settings: Mapping[str, Any] | None = None,
         max_rounds: int = 50,
         max_repairs: int = 2,
+        compact: bool = True,
         access: Access = "operators",
     ) -> None:
         self.name, self.model, self.description = check_name("agent's name", name), model, description
@@ -69,6 +73,9 @@ class Agent(Generic[T]):
         found = [tools] if callable(tools) else list(expand(tools))
         self.toolbox = Toolbox(tool for tool in found if isinstance(tool, Tool))
         self.sources: list[Source] = [source for source in found if not isinstance(source, Tool)]
+        hooks = list(hooks)
+        if compact and not any(isinstance(hook, Summarize) for hook in hooks):
+            hooks.append(_SUMMARIZE)
         self.output, self.hooks = output_for(output), Hooks(hooks)
         self._program = _AgentProgram(self)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from perdure.agent.hooks import ToolRequest, through
 from perdure.agent.tools import Approval, Needs
 from perdure.core.errors import Abort, Denied, OutcomeUnknown, ToolError, UsageError
-from perdure.core.events import UNKNOWN_RESULT
+from perdure.core.events import CANCELLED_RESULT, UNKNOWN_RESULT
 from perdure.core.failures import describe
 from perdure.core.history import call_digest
 from perdure.core.jsontext import clean, plain
@@ -49,7 +49,7 @@ class Call:
     async def run(self) -> None:
         try:
             try:
-                outcome = {"outcome": "ok", "result": self._stored(await self._attempt_call())}
+                outcome = {"outcome": "ok", "result": await self._attempt_call()}
                 self._attempt.state.save()
             except FAILURES as error:  # the boundary around a tool and its hooks
                 if is_interruption(error):
@@ -57,12 +57,16 @@ class Call:
                 self._attempt.state.save_if_possible()
                 outcome = self._failure(error)
                 if isinstance(error, Abort):
-                    self._loop.complete(self._call, outcome)
-                    raise
+                    self._loop.abort = self._loop.abort or error
+                    outcome |= {"error": describe(error), "aborts": True}
             self._loop.complete(self._call, outcome)
         finally:
             if self._entered:
+                self._loop.executing -= 1
                 self._attempt.leave()
+        if self._loop.abort and not self._loop.executing:  # the others may be waiting for a person, for days
+            self._attempt.fail(self._loop.abort)
+            self._attempt.check()
 
     async def _attempt_call(self) -> Any:
         call, tool = self._call, self._loop.toolbox.find(self._call.name)
@@ -89,10 +93,10 @@ class Call:
         self._bind(self._edited(self._approval_id, self._edited(self._id, self._call.arguments)))
         self._seen_edit = self._edited(self._approval_id, None)
         arounds = self._loop.hooks.at["around_tool"]
-        request = ToolRequest(
-            self._id, self._tool.name, plain(self._arguments) if arounds else self._arguments, self._tool
-        )
-        return await through(arounds, self._ctx, request, self._proceed)
+        if not arounds or self._tool is self._loop.reader:  # which pages a result that the hooks have seen
+            return await self._proceed(ToolRequest(self._id, self._tool.name, self._arguments, self._tool))
+        request = ToolRequest(self._id, self._tool.name, plain(self._arguments), self._tool)
+        return self._stored(await through(arounds, self._ctx, request, self._proceed))
 
     def _edited(self, approval_id: str, otherwise: Any) -> Any:
         decided = self._attempt.journal.find("approval.decided", approval_id)
@@ -112,19 +116,23 @@ class Call:
             return await self._await_child()
         if request.arguments != self._arguments:
             self._bind(plain(request.arguments, "arguments"))
-        await self._get_approval(request)
+        if self._tool is not self._loop.reader:
+            await self._get_approval(request)
         for earlier in self._follows:
             await self._attempt.wait("tool.completed", earlier)
         if self._tool.program:
             return await self._start_child(self._tool.program)
         async with self._loop.parallel_calls:
+            if self._loop.abort:
+                raise Denied(CANCELLED_RESULT)
             if not self._entered:
                 await self._attempt.enter()
                 self._entered = True
+                self._loop.executing += 1
             self._record_start()
             # Commit first: after a crash, this event is the only sign that the tool may have run.
             await self._attempt.commit()
-            return await self._run_body()
+            return self._stored(await self._run_body())
 
     def _record_start(self) -> None:
         self._attempt.record(

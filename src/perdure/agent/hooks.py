@@ -1,4 +1,4 @@
-"""The five points at which a hook can step in. The first hook listed is the outermost."""
+"""The points at which a hook can step in. The first hook listed is the outermost."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -9,7 +9,7 @@ from perdure.agent.tools import Needs, Tool
 from perdure.core.errors import UsageError
 from perdure.engine.context import Context
 
-POINTS = ("before_run", "after_run", "around_model", "around_tool", "on_event", "redact")
+POINTS = ("before_run", "after_run", "around_model", "around_tool", "on_event", "redact", "budgets")
 
 
 @dataclass(slots=True)

@@ -6,10 +6,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from perdure import models
+from perdure.agent.budgets import Meter
 from perdure.agent.calls import Call
 from perdure.agent.replies import Exchange, back_off
 from perdure.agent.tools import Tool, Toolbox, expand
-from perdure.core.errors import PerdureError, ToolError
+from perdure.core.errors import Abort, PerdureError, ToolError
 from perdure.core.events import Event
 from perdure.core.history import READ_RESULT, Transcript, page_of, result_content
 from perdure.core.jsontext import clean, plain
@@ -19,7 +20,7 @@ from perdure.engine.branch import Raised, current_step
 from perdure.engine.context import Context
 from perdure.engine.journal import persist
 from perdure.engine.threads import invoke
-from perdure.store import leases, reads
+from perdure.store import reads
 
 if TYPE_CHECKING:
     from perdure.agent.agent import Agent
@@ -28,41 +29,22 @@ _STUCK = "This call has now given the same result three times in a row. Unless y
 _SMALL_RESULT_CHARS = 1_000
 
 
-class LoopContext(Context):
-    """What `around_model` hooks are given."""
-
-    loop: "Loop"
-    heard = 0
-    """How many waiting messages the request holds."""
-
-    @property
-    def messages(self) -> list[Message]:
-        """The history that this request was made from, before any hook changed it."""
-        transcript = self.loop.transcript
-        return transcript.prompt()[: len(transcript.messages) + self.heard]
-
-    def compact(self, messages: list[Message]) -> None:
-        """From now on, give the model these in place of `self.messages`. The journal keeps the originals."""
-        unknown = list(self.loop.transcript.unknown)
-        data = {"messages": plain([message.to_json() for message in messages]), "heard": self.heard, "unknown": unknown}
-        self.attempt.record("context.compacted", data, partial(leases.mark_checkpoint, run_id=self.run_id))
-        self.heard = 0
-        self.loop.catch_up()
-
-
 class Loop:
     """One attempt at an agent's run."""
 
     def __init__(self, agent: "Agent[Any]", ctx: Context) -> None:
         self.agent, self.hooks, self.attempt = agent, agent.hooks, ctx.attempt
-        self.around_model = self.hooks.at["around_model"]
-        self.ctx = LoopContext(ctx.attempt)
-        self.ctx.loop = self
+        self.ctx = ctx
         self.transcript = Transcript(checked_only=bool(self.hooks.at["before_run"]))
         self.toolbox = agent.toolbox
         self.parallel_calls = asyncio.Semaphore(self.attempt.limits.parallel_calls)
         self.failures: list[Event] = []
         """The model calls that have failed since the last reply."""
+        self.meter: Meter | None = None
+        self.abort: Abort | None = None
+        """What a tool or its hooks raised to end the run. Calls that are executing finish first."""
+        self.executing = 0
+        self.reader: Tool | None = None
         self._folded = self._rounds = self._repairs = self._replies = 0
         self._configured: dict[str, Any] = {}
         self._tools_are_fresh = False
@@ -71,6 +53,9 @@ class Loop:
         attempt, transcript = self.attempt, self.transcript
         current_step.set("agent")
         attempt.state.restore()
+        if self.hooks.at["budgets"] or "budgets" in attempt.queued:
+            own = [budget for hook in self.hooks.at["budgets"] for budget in await invoke(hook, self.ctx) or ()]
+            self.meter = Meter(attempt, own)
         if (run := attempt.run).conversation and run.turn:
             read = partial(attempt.worker.db.read, reads.history, run.tenant, run.user_id, run.conversation, run.turn)
             for event in await persist(read):
@@ -104,10 +89,14 @@ class Loop:
                 self.failures.append(event)
             elif event.type == "agent.configured":
                 self._configured = event.data
+            elif own and "aborts" in event.data and event.type == "tool.completed":
+                self.abort = Abort(event.data["error"]["message"], code=event.data["error"]["code"])
         self._folded = len(events)
 
     def _check_bounds(self) -> None:
         agent = self.agent
+        if self.abort:
+            raise self.abort
         if self._rounds > agent.max_rounds:
             raise PerdureError(
                 f"The model still wants tools after {agent.max_rounds} rounds. Raise max_rounds, or narrow the task.",
@@ -137,10 +126,11 @@ class Loop:
             return
         tools, sources = list(self.agent.toolbox.tools), list(self.agent.sources)
         while sources:
-            for found in expand(await invoke(sources.pop(0), self.ctx) or ()):
+            for found in expand([await invoke(sources.pop(0), self.ctx) or ()]):
                 tools.append(found) if isinstance(found, Tool) else sources.append(found)
         if self.transcript.overflow and all(tool.name != READ_RESULT for tool in tools):
-            tools.append(Tool(self._read_result, name=READ_RESULT, idempotent=True))
+            self.reader = self.reader or Tool(self._read_result, name=READ_RESULT, idempotent=True)
+            tools.append(self.reader)
         self.toolbox = Toolbox(tools)
 
     async def _call_tools(self) -> None:

@@ -2,7 +2,9 @@
 
 import asyncio
 import random
+from collections.abc import Awaitable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from perdure import models
@@ -11,11 +13,15 @@ from perdure.core import clock
 from perdure.core.errors import ModelError, UsageError
 from perdure.core.events import Event
 from perdure.core.failures import describe
-from perdure.core.history import repair
+from perdure.core.history import history_to_json, repair
 from perdure.core.jsontext import plain
 from perdure.core.messages import Message
 from perdure.core.model import ModelRequest, Reply
 from perdure.core.usage import Usage
+from perdure.engine.context import Context
+from perdure.engine.steps import blame
+from perdure.models.tokens import estimate_tokens, request_tokens
+from perdure.store import leases
 
 if TYPE_CHECKING:
     from perdure.agent.loop import Loop
@@ -28,63 +34,105 @@ _HINT_SECONDS = 120
 _CUT_OFF = "The reply reached its token limit inside this call, so it did not run. Call it with shorter arguments."
 
 
+class ModelContext(Context):
+    """What `around_model` hooks are given."""
+
+    def __init__(self, exchange: "Exchange") -> None:
+        super().__init__(exchange.loop.attempt)
+        self._exchange, self._transcript = exchange, exchange.loop.transcript
+
+    @property
+    def unread(self) -> list[Message]:
+        """The user's messages to which no model has replied yet, as they were before any hook changed them."""
+        transcript, count = self._transcript, len(self._transcript.messages)
+        return transcript.prompt()[count - transcript.unread : count + self._exchange.heard]
+
+    def withdraw(self) -> None:
+        """If this call now fails, leave the `unread` messages out of the history of later turns."""
+        self._exchange.withdrawn = True
+
+    async def respond(self, request: ModelRequest) -> Reply:
+        """Make a model call of the hook's own. It is billed and held to budgets, and passes through no hooks."""
+        return await self._exchange.billed(request)
+
+    def compact(self, messages: Sequence[Message], *, keep: int = 0) -> None:
+        """From now on, give the model `messages` in place of all but the last `keep`. The journal keeps them all."""
+        history = self._transcript.messages
+        cut = min(max(len(history) + self._exchange.heard - keep, 0), len(history))
+        while 0 < cut < len(history) and history[cut].role == "tool":
+            cut -= 1
+        # It holds the kept messages too, so that later turns need read nothing from before this run.
+        data = {"messages": history_to_json([*messages, *history[cut:]]), "unknown": list(self._transcript.unknown)}
+        self.attempt.record("context.compacted", data, partial(leases.mark_checkpoint, run_id=self.run_id))
+        self._exchange.loop.catch_up()
+
+
 class Exchange:
     def __init__(self, loop: "Loop") -> None:
-        self._loop, self._attempt = loop, loop.attempt
+        self.loop, self._attempt = loop, loop.attempt
+        self.heard = len(loop.transcript.inbox)
+        """How many waiting messages the request holds."""
+        self.withdrawn = self._called = False
         self._usage: Usage | None = None
         self._model = ""
 
     async def run(self, instructions: str) -> None:
-        loop, attempt = self._loop, self._attempt
-        agent, transcript = loop.agent, loop.transcript
-        self._messages = transcript.prompt()
-        self._count = len(self._messages)
-        heard = len(transcript.inbox)
+        loop, attempt, agent = self.loop, self._attempt, self.loop.agent
+        self._messages = loop.transcript.prompt()
         if loop.failures and (last := loop.failures[-1].data["error"])["code"] == "bad_reply":
             self._messages.append(Message.user(f"Your last reply could not be used: {last['message']} Try again."))
+        self._count = len(self._messages)
         model = models.resolve(attempt.queued.get("model") or agent.model)
         output = agent.output.spec if agent.output else None
         request = ModelRequest(
             model, self._messages, instructions, loop.toolbox.specs, output, agent.settings, attempt.show
         )
         self._model = model.name
-        loop.ctx.heard = heard
 
         await attempt.enter(abandonable=True)
         began = attempt.worker.loop.time()
         try:
             try:
-                reply = await through(loop.around_model, loop.ctx, request, self._respond)
+                reply = await through(loop.hooks.at["around_model"], ModelContext(self), request, self._respond)
                 data = self._judge(reply)
                 attempt.state.save()
             except Exception as error:
                 self._record_failure(error, began)
                 return
-            attempt.record("model.completed", data | {"heard": loop.ctx.heard} | self._account(began))
+            attempt.record("model.completed", data | {"heard": self.heard} | self._account(began))
         finally:
             attempt.leave(abandonable=True)
 
     async def _respond(self, request: ModelRequest) -> Reply:
-        attempt = self._attempt
         if request.messages is not self._messages or len(request.messages) < self._count:
             request = replace(request, messages=repair(request.messages))
+        if self._called:  # a hook is calling again
+            request.on_delta("text.reset", "")
+        self._called, self._model = True, request.model if isinstance(request.model, str) else request.model.name
+        reply = await self.billed(request)
+        self._model = reply.message.model or self._model
+        return reply
+
+    def billed(self, request: ModelRequest) -> Awaitable[Reply]:
         if isinstance(request.model, str):
             request = replace(request, model=models.resolve(request.model))
-        if attempt.journal.draft:  # a hook is calling again
-            request.on_delta("text.reset", "")
-        self._model = request.model.name
+        return self.loop.meter.respond(request, self._call) if self.loop.meter else self._call(request)
+
+    async def _call(self, request: ModelRequest) -> Reply:
         reply = await request.model.respond(request)
+        usage = reply.usage
+        if not (usage.calls and (usage.input_tokens or usage.output_tokens)):
+            usage = _estimated(request, reply)
         # Counted here, so that a reply which a hook throws away is still paid for.
-        attempt.journal.usage = attempt.journal.usage.plus(reply.usage)
-        self._usage = self._usage.plus(reply.usage) if self._usage else reply.usage
-        self._model = reply.message.model or self._model
+        self._attempt.journal.usage = self._attempt.journal.usage.plus(usage)
+        self._usage = self._usage.plus(usage) if self._usage else usage
         return reply
 
     def _judge(self, reply: Reply) -> dict[str, Any]:
         """The data of `model.completed`. Raises if the reply is neither an answer nor a step towards one."""
         if not isinstance(reply, Reply):
             raise UsageError(f"An around_model hook returned {type(reply).__name__}. Return what proceed() gave.")
-        message, output = reply.message, self._loop.agent.output
+        message, output = reply.message, self.loop.agent.output
         calls = message.calls
         if reply.stop == "refused":
             raise ModelError(f"The model refused: {message.text or 'it gave no reason.'}", code="refused")
@@ -98,7 +146,7 @@ class Exchange:
         if calls:
             parts = [part for part in stored["parts"] if part["type"] == "tool_call"]
             for part in parts:
-                if tool := self._loop.toolbox.find(part["name"]):
+                if tool := self.loop.toolbox.find(part["name"]):
                     part["name"] = tool.name
             if reply.stop == "length":
                 parts[-1]["problem"] = _CUT_OFF
@@ -121,13 +169,16 @@ class Exchange:
         delay = self._retry_delay(error) if isinstance(error, ModelError) and error.retryable else None
         if delay is not None:
             data["retry_at"] = clock.now() + delay
+        elif self.withdrawn:  # under a key that the run's failure blames, so that a retry has the messages again
+            data |= {"key": "withdrawn", "withdrawn": self.heard}
+            blame(error, "withdrawn")
         self._attempt.state.save_if_possible()
         self._attempt.record("model.failed", data)
         if delay is None:
             raise error
 
     def _retry_delay(self, error: ModelError) -> float | None:
-        failures, patience = self._loop.failures, self._attempt.limits.outage_seconds
+        failures, patience = self.loop.failures, self._attempt.limits.outage_seconds
         if error.code == "bad_reply":
             return 0 if sum(e.data["error"]["code"] == "bad_reply" for e in failures) + 1 < _BAD_REPLIES else None
         # Waits are summed rather than read off the clock, so that a pause or a deploy uses up no tries.
@@ -137,6 +188,14 @@ class Exchange:
         if waited >= patience or (hint or 0) > max(patience, _HINT_SECONDS):
             return None
         return backoff if hint is None else max(hint, min(backoff, 1))
+
+
+def _estimated(request: ModelRequest, reply: Reply) -> Usage:
+    """A model of the user's own may count nothing, and its calls must not be free to a budget."""
+    usage, price = reply.usage._replace(calls=1), getattr(request.model, "price", None)
+    if not (usage.input_tokens or usage.output_tokens):
+        usage = Usage(request_tokens(request), estimate_tokens([reply.message]), calls=1, estimated_calls=1)
+    return usage._replace(cost=reply.usage.cost or (price.cost(usage) if price else None))
 
 
 async def back_off(loop: "Loop", failed: Event) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, ValuesView
 from functools import cached_property
 from types import MethodType
 from typing import Any, Literal, TypedDict, Unpack, overload
@@ -175,7 +175,7 @@ def expand(things: Iterable[Any]) -> Iterator[Tool | Source]:
             yield thing
         elif inspect.isroutine(thing) or isinstance(thing, Workflow) or hasattr(thing, "program"):
             yield Tool(thing)
-        elif isinstance(thing, list | tuple):
+        elif isinstance(thing, list | tuple | Iterator | ValuesView):
             yield from expand(thing)
         elif isinstance(thing, type):
             raise UsageError(f"{thing.__name__} is a class. Give `tools=` an instance of it.")

@@ -18,6 +18,7 @@ SAID = (
     "step.completed",
     "step.failed",
     "model.completed",
+    "model.failed",
     "tool.started",
     "tool.completed",
     "context.compacted",
@@ -57,6 +58,8 @@ class Transcript:
         """The whole text of each result that was shown in part."""
         self.answer: Message | None = None
         """This turn's last reply, if that asks for nothing more."""
+        self.unread = 0
+        """How many of the last `messages` are from turns that ended before a model had replied to them."""
         self._checked_only = checked_only
         self._provider_ids: set[str] = set()
         self._received = 0
@@ -83,14 +86,17 @@ class Transcript:
                         incoming.content, incoming.checked = data["result"], True
             case "step.failed":
                 self.inbox = [incoming for incoming in self.inbox if incoming.step != data["key"]]
+            case "model.failed" if "withdrawn" in data:
+                del self.inbox[: data["withdrawn"]], self.messages[len(self.messages) - self.unread :]
+                self.unread = 0
             case "context.compacted":
-                self._hear(data["heard"])
-                self.messages = []
+                self.messages, self.unread = [], 0
                 self._adopt(map(Message.from_json, data["messages"]))
                 self.unknown = dict.fromkeys(data["unknown"], False) | self.unknown
             case "run.completed" if not self._replied:  # a turn taken by a workflow
                 self._hear(None)
                 self.messages.append(Message("assistant", content_parts(data["output"])))
+                self.unread = 0
 
     def prompt(self) -> list[Message]:
         """The history so far, with the messages that still wait for a reply."""
@@ -104,6 +110,7 @@ class Transcript:
         self._received, self._replied = 0, False
         if "history" in data:
             self._adopt(map(Message.from_json, data["history"]))
+            self.unread = 0
         doubts = [call_digest(call["name"], call["arguments"]) for call in data.get("unknown_calls", ())]
         self.unknown = dict.fromkeys([*self.unknown, *doubts], False)
         self._receive(data["input"])
@@ -131,6 +138,7 @@ class Transcript:
         if count is None and self._checked_only:
             heard = [incoming for incoming in heard if incoming.checked]
         self.messages += [Message("user", content_parts(incoming.content)) for incoming in heard]
+        self.unread += len(heard)
 
     def _reply(self, data: dict[str, Any]) -> None:
         self._hear(data.get("heard"))
@@ -146,7 +154,7 @@ class Transcript:
         if "feedback" in data:
             self.messages.append(Message.user(data["feedback"]))
         self.answer = message if data["stop"] == "end" and not self.calls and "feedback" not in data else None
-        self._replied = True
+        self._replied, self.unread = True, 0
 
     def _result(self, data: dict[str, Any]) -> None:
         call = self.calls[data["call_id"]]

@@ -52,8 +52,7 @@ def new_child(attempt: "Attempt", key: str, name: str, queued: dict[str, Any], h
         queue=parent.queue,
         priority=parent.priority,
     )
-    if "metadata" in attempt.queued:
-        queued = {"metadata": attempt.queued["metadata"], **queued}
+    queued = {key: attempt.queued[key] for key in ("metadata", "budgets") if key in attempt.queued} | queued
     return Submission(child, queued, claimant=attempt.worker.claimant if child.held else None)
 
 

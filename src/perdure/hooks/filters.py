@@ -1,0 +1,218 @@
+"""Masking and blocking by pattern. Streamed text is held back until no match can reach into it."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from perdure import Context, ModelRequest, Reply, Text, ToolError, ToolRequest, UsageError
+from perdure.hooks.guardrails import WITHHELD, Blocked, Respond
+from perdure.hooks.text import map_text, text_of
+
+Term = str | re.Pattern[str]
+_HOLD_CHARS = 64
+_WORD_CHARS = 512
+_WORD = "".join(map(chr, range(ord("!"), ord("~") + 1)))
+_CONTEXT_CHARS = 16
+
+
+class _Rule(NamedTuple):
+    pattern: re.Pattern[str]
+    replacement: str
+    confirm: Callable[[str], bool] = bool
+
+
+def _pattern(term: Term) -> re.Pattern[str]:
+    """A string matches whole words, in any case and with any short gap between them."""
+    if isinstance(term, re.Pattern):
+        return term
+    if not isinstance(term, str) or not (words := term.split()):
+        raise UsageError(f"{term!r} is not a term. Give words, phrases or compiled patterns, one to an argument.")
+    # Chinese and Japanese put no space between words, and in JSON text a word may follow `\n`.
+    start = r"(?:(?<![^\W_])|(?<=\\[nrt]))" if _is_spaced(words[0][0]) else ""
+    end = r"(?![^\W_])" if _is_spaced(words[-1][-1]) else ""
+    return re.compile(start + r"\s{1,8}".join(map(re.escape, words)) + end, re.IGNORECASE)
+
+
+def _is_spaced(character: str) -> bool:
+    return character.isalnum() and character < "\u0e00"
+
+
+class _Filter:
+    def __init__(self, rules: Iterable[_Rule], terms: Iterable[Term], results: bool, replies: bool) -> None:
+        self._rules = list(rules)
+        if not self._rules:
+            raise UsageError(f"{type(self).__name__} has nothing to look for. Give it at least one term.")
+        self._hold = max([_HOLD_CHARS, *(len(term) + 8 * len(term.split()) for term in terms if isinstance(term, str))])
+        self.around_tool = self._around_tool if results else None
+        self.around_model = self._around_model if replies else None
+
+    def _masked(self, replacement: str) -> str:
+        """What stands in place of a match."""
+        return replacement
+
+    def _matches(self, text: str, start: int = 0) -> Iterator[tuple[int, int, str]]:
+        """In order. Matches that overlap count as one."""
+        found = sorted(
+            (match.start(), match.end(), rule.replacement)
+            for rule in self._rules
+            for match in rule.pattern.finditer(text, start)
+            if rule.confirm(match[0])
+        )
+        for index, (first, last, replacement) in enumerate(found):
+            if index + 1 < len(found) and found[index + 1][0] < last:
+                found[index + 1] = first, max(last, found[index + 1][1]), replacement
+            else:
+                yield first, last, replacement
+
+    def _settle(self, text: str, start: int, end: int) -> tuple[str, int]:
+        """Filter from `start` up to `end`, or up to a match that crosses it. Returns the result and where it ends."""
+        pieces: list[str] = []
+        for first, last, replacement in self._matches(text, start):
+            if last > end:
+                end = min(end, first)
+                break
+            pieces += text[start:first], self._masked(replacement)
+            start = last
+        return "".join(pieces) + text[start:end], end
+
+    def apply(self, text: str) -> str:
+        """The text as this hook lets it through."""
+        return self._settle(text, 0, len(text))[0]
+
+    async def _around_tool(self, ctx: Context, request: ToolRequest, proceed: Callable[..., Awaitable[Any]]) -> Any:
+        def screened(content: Any) -> Any:
+            try:
+                return map_text(content, self.apply)
+            except Blocked:
+                raise ToolError(WITHHELD) from None
+
+        try:
+            result = await proceed(request)
+        except ToolError as error:
+            error.args = (screened(str(error)),)
+            raise
+        return screened(result)
+
+    async def _around_model(self, ctx: Context, request: ModelRequest, proceed: Respond) -> Reply:
+        recent, shown, blocked = "", 0, False
+
+        def release(end: int) -> None:
+            nonlocal recent, shown, blocked
+            try:
+                text, end = self._settle(recent, shown, end)
+            except Blocked:  # the call goes on in silence, so that the provider reports what it cost
+                blocked = True
+                return
+            if text:
+                request.on_delta("text.delta", text)
+            shown = min(end, _CONTEXT_CHARS)  # enough stays for a pattern to look behind
+            recent = recent[end - shown :]
+
+        def hold(type: Any, text: str) -> None:
+            nonlocal recent, shown, blocked
+            if type != "text.delta":
+                if type == "text.reset":
+                    recent, shown, blocked = "", 0, False
+                request.on_delta(type, text)
+            elif not blocked:
+                recent += text
+                # A word is never split, so that an address or a key is held back however long it is.
+                end = len(recent) - self._hold
+                end -= len(before := recent[max(end - _WORD_CHARS, 0) : max(end, 0)]) - len(before.rstrip(_WORD))
+                if end > shown:
+                    release(end)
+
+        reply = await proceed(replace(request, on_delta=hold))
+        said = reply.message.text
+        text = self.apply(said)
+        if not blocked:
+            release(len(recent))
+        if text == said:
+            return reply
+        parts = [part for part in reply.message.parts if not isinstance(part, Text)]
+        first = next(index for index, part in enumerate(reply.message.parts) if isinstance(part, Text))
+        return replace(reply, message=replace(reply.message, parts=(*parts[:first], Text(text), *parts[first:])))
+
+
+class _Masker(_Filter):
+    def __init__(self, rules: Iterable[_Rule], terms: Iterable[Term], inputs: bool, results: bool, replies: bool):
+        super().__init__(rules, terms, results, replies)
+        self.redact = self._redact if inputs else None
+
+    def _redact(self, content: Any) -> Any:
+        return map_text(content, self.apply)
+
+
+class ContentFilter(_Masker):
+    """A hook that masks words, phrases and patterns in inputs (before they are stored), tool results and replies."""
+
+    def __init__(
+        self, *terms: Term, replacement: str = "***", inputs: bool = True, results: bool = True, replies: bool = True
+    ) -> None:
+        super().__init__([_Rule(_pattern(term), replacement) for term in terms], terms, inputs, results, replies)
+
+
+class Blocklist(_Filter):
+    """A hook that fails the run if an input or a reply holds one of the terms, and withholds such a tool result."""
+
+    def __init__(self, *terms: Term, inputs: bool = True, results: bool = True, replies: bool = True) -> None:
+        super().__init__([_Rule(_pattern(term), "") for term in terms], terms, results, replies)
+        self.before_run = self._before_run if inputs else None
+
+    def _masked(self, replacement: str) -> str:
+        raise Blocked("The text holds a term that is on the blocklist.")
+
+    async def _before_run(self, ctx: Context, content: Any) -> None:
+        self.apply(text_of(content))
+
+
+def _is_card(text: str) -> bool:
+    digits = [int(digit) for digit in reversed(text) if digit.isdigit()]
+    return sum(digits[::2] + [sum(divmod(2 * digit, 10)) for digit in digits[1::2]]) % 10 == 0
+
+
+def _is_iban(text: str) -> bool:
+    compact = text.replace(" ", "")
+    return int("".join(str(int(character, 36)) for character in compact[4:] + compact[:4])) % 97 == 1
+
+
+_OCTET = r"(?:25[0-5]|2[0-4]\d|1?\d?\d)"
+_PII: dict[str, tuple[str, Callable[[str], bool]]] = {
+    # An address does not begin with the `n` of a JSON `\n`.
+    "email": (r"(?<!\\(?=[nrt]))[\w.%+-]{1,64}+@[\w-]{1,63}(?:\.[\w-]{1,63}){0,7}\.[^\W\d_]{2,24}", bool),
+    "card": (r"(?<![\d.])[2-6]\d{3}(?:[ -]?\d{4}[ -]?\d{4}[ -]?\d{4}|[ -]?\d{6}[ -]?\d{4,5})(?!\d)", _is_card),
+    "iban": (
+        r"(?<![A-Z0-9])[A-Z]{2}[0-9]{2}(?: ?[A-Z0-9]{4}){2,7}(?: ?[0-9]{1,3}|[A-Z0-9]{0,3})(?![A-Z0-9])",
+        _is_iban,
+    ),
+    "ssn": (r"(?<![\d-])\d{3}-\d{2}-\d{4}(?![\d-])", bool),
+    "phone": (
+        r"(?<![\w+])\+\d(?:[ ().-]{0,2}\d){7,14}(?!\d)|(?<!\d)(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}(?!\d)",
+        bool,
+    ),
+    "ip": (rf"(?<![\d.]){_OCTET}(?:\.{_OCTET}){{3}}(?!\.?\d)", bool),
+}
+
+
+class RedactPII(_Masker):
+    """A hook that puts marks such as `[EMAIL]` in place of personal data in inputs, tool results and replies.
+
+    Args:
+        kinds: Any of "email", "card", "iban", "ssn", "phone" and "ip". The default is all of them.
+        patterns: Kinds of your own, as a name and a regular expression.
+    """
+
+    def __init__(
+        self,
+        *kinds: str,
+        patterns: Mapping[str, Term] | None = None,
+        inputs: bool = True,
+        results: bool = True,
+        replies: bool = True,
+    ) -> None:
+        if unknown := [kind for kind in kinds if kind not in _PII]:
+            raise UsageError(f"{unknown[0]!r} is not one of {', '.join(_PII)}. Give kinds of your own as patterns=.")
+        rules = [_Rule(re.compile(_PII[kind][0]), f"[{kind.upper()}]", _PII[kind][1]) for kind in kinds or _PII]
+        rules += [_Rule(re.compile(pattern), f"[{kind.upper()}]") for kind, pattern in (patterns or {}).items()]
+        super().__init__(rules, (), inputs, results, replies)

@@ -1,0 +1,80 @@
+"""Which tool calls run, which are refused and which need a person. The first rule that matches decides."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+from perdure import Context, Denied, ToolRequest, UsageError, invoke
+
+Action = Literal["allow", "deny", "ask"]
+Condition = Mapping[str, Any] | Callable[[Context, dict[str, Any]], Any] | None
+"""Values that arguments must have, where a string is a glob; or a function of the context and the arguments."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    action: Action
+    tools: tuple[str, ...]
+    when: Condition = None
+    reason: str | None = None
+    of: Literal["operator", "user"] = "operator"
+
+    def __post_init__(self) -> None:
+        if not self.tools or not all(isinstance(name, str) for name in self.tools):
+            raise UsageError(f"A rule takes tool names or globs, as in {self.action}('refund', 'delete_*').")
+        if self.action not in ("allow", "deny", "ask") or self.of not in ("operator", "user"):
+            raise UsageError("A policy can 'allow', 'deny' or 'ask', and asks of the 'operator' or the 'user'.")
+
+    async def matches(self, ctx: Context, request: ToolRequest) -> bool:
+        if not any(fnmatchcase(request.name, pattern) for pattern in self.tools):
+            return False
+        if callable(self.when):
+            return bool(await invoke(self.when, ctx, request.arguments))
+        for name, wanted in (self.when or {}).items():
+            given = request.arguments.get(name)
+            is_glob = isinstance(wanted, str) and isinstance(given, str)
+            if not (fnmatchcase(str(given), wanted) if is_glob else given == wanted):
+                return False
+        return True
+
+
+def allow(*tools: str, when: Condition = None) -> Rule:
+    """Let these calls through. Any approval that the tool itself asks for is still needed."""
+    return Rule("allow", tools, when)
+
+
+def deny(*tools: str, when: Condition = None, reason: str | None = None) -> Rule:
+    """Refuse these calls. The model is told the reason."""
+    return Rule("deny", tools, when, reason)
+
+
+def ask(
+    *tools: str, when: Condition = None, reason: str | None = None, of: Literal["operator", "user"] = "operator"
+) -> Rule:
+    """Hold these calls for approval. The person is told the reason."""
+    return Rule("ask", tools, when, reason, of)
+
+
+class Policy:
+    """A hook that applies rules to each tool call, and `otherwise` to one that no rule matches."""
+
+    def __init__(self, *rules: Rule, otherwise: Action = "deny") -> None:
+        if not all(isinstance(rule, Rule) for rule in rules):
+            raise UsageError("A policy takes rules, as in Policy(allow('read_*'), ask('refund')).")
+        self._rules, self._otherwise = rules, Rule(otherwise, ("*",))
+
+    async def around_tool(
+        self, ctx: Context, request: ToolRequest, proceed: Callable[[ToolRequest], Awaitable[Any]]
+    ) -> Any:
+        for rule in self._rules:
+            if await rule.matches(ctx, request):
+                break
+        else:
+            rule = self._otherwise
+        if rule.action == "deny":
+            raise Denied(f"This call is not allowed, and did not run. {rule.reason or ''}".rstrip())
+        if rule.action == "ask":
+            needs: Literal[True, "user"] = True if rule.of == "operator" or request.approval is True else "user"
+            request = replace(request, approval=needs, reason=rule.reason or request.reason)
+        return await proceed(request)
