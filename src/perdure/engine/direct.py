@@ -29,7 +29,7 @@ from perdure.engine.submitting import RunOptions, check_options, new_run
 from perdure.engine.threads import invoke
 from perdure.engine.worker import Worker
 from perdure.store import erasure, lifecycle
-from perdure.store.claims import Claimant
+from perdure.store.claims import ENDLESS, Claimant
 from perdure.store.database import MemoryDatabase
 
 _LIMITS = Limits(outage_seconds=15)  # somebody is waiting
@@ -123,7 +123,7 @@ def _worker() -> Worker:
     loop = asyncio.get_running_loop()
     if worker is None or _local.pid != os.getpid() or (worker.loop is not loop and worker.attempts):
         db = MemoryDatabase()
-        worker = Worker(db, Claimant("memory", 1e9), sys.maxsize, Scope({}, None, _LIMITS, copy_context()))
+        worker = Worker(db, Claimant("memory", ENDLESS), sys.maxsize, Scope({}, None, _LIMITS, copy_context()))
         db.start(worker.notice)
         worker.start()
         _local.worker, _local.pid = worker, os.getpid()

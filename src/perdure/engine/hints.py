@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 _CHANNEL = "perdure"
 _BATCH_SECONDS = 0.005
+_NOTIFY_BATCHES = 8
+"""A NOTIFY costs as much as a commit, so one that brings no new work waits this many times as long."""
 _MOST_IDS = 150
 """NOTIFY refuses 8,000 bytes."""
 _POLL_SECONDS = {True: 1.0, False: 0.1}
@@ -130,7 +132,10 @@ class Hints:
                     await link.subscribe([f"{_CHANNEL}:{run_id}" for run_id in self._worker.feeds.elsewhere()])
             if not self._due.is_set():
                 self._sent.set()
-            await asyncio.sleep(_BATCH_SECONDS)
+            for _ in range(1 if self.carrier == "Redis" else _NOTIFY_BATCHES):
+                await asyncio.sleep(_BATCH_SECONDS)
+                if self._woke:
+                    break
 
     def _hear(self, payload: str | bytes) -> None:
         with suppress(ValueError):

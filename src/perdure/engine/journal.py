@@ -11,7 +11,7 @@ from perdure.core import clock
 from perdure.core.errors import StoreError
 from perdure.core.events import ENDINGS, Draft, Entry, Event
 from perdure.core.failures import describe
-from perdure.store import drafts, leases, rows
+from perdure.store import drafts, rows
 from perdure.store.claims import Claim
 from perdure.store.database import Database, MemoryDatabase
 from perdure.store.leases import Effect, Receipt, Write
@@ -181,12 +181,13 @@ class Journal:
                 self._effects.append(partial(drafts.clear, run_id=self._run.id))
         elif unsent := self.new_pieces("store"):  # so that a cancel keeps what was shown
             self._effects.append(partial(drafts.write, drafts=[(self._run.id, self._run.epoch, unsent)]))
-        added = await persist(partial(self._db.write, leases.release, self._take(), last, wake_at))
-        if added is not None:
-            self.events += added
+        write = self._take()
+        write.release = last, wake_at
+        if receipt := await persist(partial(self._db.append, write)):
+            self.events += receipt.added
             self.committed = len(self.events)
-            if self.draft and added:
-                self.draft.closed_by = added[0].seq
+            if self.draft and receipt.added:
+                self.draft.closed_by = receipt.added[0].seq
 
     def close(self) -> None:
         self.closed = self._releasing = True

@@ -30,7 +30,7 @@ from perdure.engine.threads import block_on
 from perdure.engine.webhooks import Webhook, deliver
 from perdure.engine.worker import Worker
 from perdure.store import archive, erasure, outbox, reads, rows, workers
-from perdure.store.claims import Claimant
+from perdure.store.claims import ENDLESS, Claimant
 from perdure.store.database import connect, database_url
 from perdure.store.transaction import Notice, Transaction
 from perdure.store.workers import WorkerInfo
@@ -106,7 +106,7 @@ class Runtime:
             raise UsageError("This runtime is already open.")
         url, queues = database_url(self.database), list(self.queues) if self.queues else None
         names = list(self.programs) if self.concurrency or self.dispatch else []
-        claimant = Claimant(new_id("worker"), self._lease_seconds, names, queues)
+        claimant = Claimant(new_id("worker"), ENDLESS if url == "memory:" else self._lease_seconds, names, queues)
         scope = Scope(self.programs, self._deps, self._limits, copy_context())
         worker = Worker(connect(url, self._lease_seconds), claimant, 0 if self.dispatch else self.concurrency, scope)
         worker.dispatch, worker.hints = self.dispatch, Hints.of(worker, url)

@@ -11,6 +11,8 @@ from perdure.store import drafts, rows
 from perdure.store.rows import RunRow
 from perdure.store.transaction import Transaction, marks
 
+ENDLESS = 1e9
+"""The length of a lease in memory, where the store cannot outlive the worker."""
 SUSPECT_CRASHES = 2
 """A run that has lost this many leases in a row executes alone, so that the next crash names the culprit."""
 

@@ -183,7 +183,8 @@ def _perform(tx: Transaction, jobs: Sequence[_Job]) -> None:
         else:
             job.result = job.work(tx)
     if appends:
-        for (job, _), receipt in zip(appends, leases.append(tx, [write for _, write in appends]), strict=True):
+        receipts = leases.append(tx, [write for _, write in appends], whole=len(appends) == len(jobs))
+        for (job, _), receipt in zip(appends, receipts, strict=True):
             job.result = receipt
 
 

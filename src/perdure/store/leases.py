@@ -27,6 +27,8 @@ class Write:
     events: Sequence[Event]
     usage: Usage
     effects: Sequence[Effect]
+    release: tuple[Entry | None, float | None] | None = None
+    """To give up the lease as well: the last event that the holder wants, and when the run should wake."""
 
 
 class Receipt(NamedTuple):
@@ -34,6 +36,8 @@ class Receipt(NamedTuple):
 
     signals: int
     stop: Stop | None
+    added: Sequence[Event] = ()
+    """What the store added to the journal when the lease was given up."""
 
 
 def renew(tx: Transaction, claimant: Claimant, held: Collection[str]) -> set[str]:
@@ -52,38 +56,45 @@ FROM w WHERE id = w.run AND perdure_runs.epoch = w.epoch AND seq = w.old AND sta
 RETURNING id, signals, stop"""
 
 
-def append(tx: Transaction, writes: Sequence[Write]) -> list[Receipt | None]:
-    """Commit for many runs at once. A write whose lease is gone gets None, and changes nothing."""
+def append(tx: Transaction, writes: Sequence[Write], *, whole: bool = False) -> list[Receipt | None]:
+    """Commit for many runs at once. A write whose lease is gone gets None, and changes nothing.
+
+    With `whole`, the transaction has no other work.
+    """
     fences = [
         (w.run, w.epoch, w.after, w.after + len(w.events), int(any(e.type in PROGRESS for e in w.events)), *w.usage)
         for w in writes
     ]
     # Updating the row is the fence: it takes the lock, so a takeover comes wholly before or wholly after.
-    passed = tx.rows(_FENCE.format(row_marks(fences)), [value for fence in fences for value in fence])
+    passed = tx.fence(
+        _FENCE.format(row_marks(fences)),
+        [value for fence in fences for value in fence],
+        rows.EVENTS,
+        rows.to_rows(event for write in writes for event in write.events),
+        whole=whole and not any(write.effects or write.release for write in writes),
+    )
     receipts = {run_id: Receipt(signals, stop) for run_id, signals, stop in passed}
-    rows.insert_events(tx, [event for write in writes if write.run in receipts for event in write.events])
     tx.notice.grew.update(receipts)
     for write in writes:
-        if write.run in receipts:
-            for effect in write.effects:
-                effect(tx)
+        for effect in write.effects if write.run in receipts else ():
+            effect(tx)
+    releases = {write.run: write.release for write in writes if write.release and write.run in receipts}
+    for run in rows.select(tx, f"id IN {marks(releases)}", list(releases)) if releases else ():
+        if run.id in tx.notice.changed:  # settling a relative, or the turn before it, may have changed it since
+            run = rows.get(tx, run.id)
+        receipts[run.id] = Receipt(0, None, lifecycle.settle(tx, run, *releases[run.id]))
     return [receipts.get(write.run) or _applied(tx, write) for write in writes]
 
 
 def _applied(tx: Transaction, write: Write) -> Receipt | None:
     """A write is sent again when its commit went unanswered, and that commit may have happened."""
+    if write.release:
+        return None
     found = tx.row(
         "SELECT signals, stop FROM perdure_runs WHERE id = ? AND epoch = ? AND seq = ? AND status = 'running'",
         (write.run, write.epoch, write.after + len(write.events)),
     )
     return Receipt(*found) if found else None
-
-
-def release(tx: Transaction, write: Write, last: Entry | None, wake_at: float | None) -> list[Event] | None:
-    """Commit a holder's last write and give up its lease. Returns the events that the store added."""
-    if not append(tx, [write])[0]:
-        return None
-    return lifecycle.settle(tx, rows.get(tx, write.run), last, wake_at)
 
 
 def mark_alone(tx: Transaction, run_id: str) -> None:

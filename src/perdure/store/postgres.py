@@ -1,7 +1,7 @@
 """Connections to PostgreSQL. They keep no session state, so a transaction pooler can stand in between.
 
 Values are quoted by libpq and sent inside the SQL. Statements that return nothing then travel with the next
-one that does, or with the COMMIT, so a typical transaction takes two round trips. Nothing is prepared, so no
+one that does, or with the COMMIT, so most transactions take one round trip. Nothing is prepared, so no
 plan that was made for a small table outlives it.
 """
 
@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 
 from perdure.core.errors import StoreError, UsageError, missing_extra
 from perdure.core.failures import mask_secrets
-from perdure.store.transaction import Contended, Transaction
+from perdure.store.transaction import Contended, Transaction, row_marks
 
 try:
     import psycopg
-    from psycopg import errors
+    from psycopg import errors, pq
     from psycopg.adapt import Transformer
     from psycopg.conninfo import conninfo_to_dict
 except ImportError:
@@ -50,32 +50,61 @@ def _around_marks(sql: str) -> list[bytes]:
 
 
 class _Transaction(Transaction):
-    __slots__ = ("_quote", "_unsent")
+    __slots__ = ("_begun", "_prelude", "_transformer", "_unsent")
 
     for_update = " FOR UPDATE"
     skip_locked = " FOR UPDATE SKIP LOCKED"
     disposable = "UNLOGGED"
 
-    def __init__(self, cursor: Any, now: float, quote: Callable[[Any], bytes], begin: bytes) -> None:
-        super().__init__(cursor, now)
-        self._quote, self._unsent = quote, [begin]
+    def __init__(self, connection: Any, now: float, transformer: Any, prelude: bytes) -> None:
+        super().__init__(connection, now)
+        self._transformer, self._prelude = transformer, prelude
+        self._unsent: list[bytes] = []
+        self._begun = False
 
     def run(self, sql: str, parameters: Sequence[Any] = ()) -> None:
-        pieces, quote = _around_marks(sql), self._quote
+        pieces, quote = _around_marks(sql), self._transformer.as_literal
         joined = [b""] * (2 * len(pieces) - 1)
         joined[::2] = pieces
         joined[1::2] = [b"NULL" if value is None else quote(value) for value in parameters]
         self._unsent.append(b"".join(joined))
 
-    def send(self) -> None:
-        statements, self._unsent = b";".join(self._unsent), []
-        self.cursor.execute(statements, prepare=False)
+    def _send(self, *, last: bool) -> list[Any]:
+        """Statements that are sent together with no BEGIN are a transaction of their own."""
+        statements, self._unsent = self._unsent, []
+        if not self._begun:
+            statements[:0] = [self._prelude] if last else [b"BEGIN", self._prelude]
+            self._begun = not last
+        # libpq's blocking call gives up the GIL once. A cursor does so several times, and waits for it each time.
+        result = self.cursor.pgconn.exec_(b";".join(statements))
+        if result.status == pq.ExecStatus.FATAL_ERROR:
+            raise errors.error_from_result(result)
+        if not result.ntuples:
+            return []
+        self._transformer.set_pgresult(result)
+        return self._transformer.load_rows(0, result.ntuples, tuple)  # type: ignore[no-any-return]
+
+    def commit(self) -> None:
+        if self._begun:
+            self.run("COMMIT")
+        if self._unsent:
+            self._send(last=True)
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         self.run(sql, parameters)
-        self.send()
-        rows: list[Any] = self.cursor.set_result(-1).fetchall()
-        return rows
+        return self._send(last=False)
+
+    def fence(
+        self, update: str, parameters: Sequence[Any], into: str, rows: Sequence[Sequence[Any]], *, whole: bool
+    ) -> list[Any]:
+        """One statement, so that a worker which freezes in the middle of it holds no lock."""
+        if rows:
+            update = f"""WITH passed AS ({update}), added AS (
+                             INSERT INTO {into} SELECT * FROM (VALUES {row_marks(rows)}) new
+                             WHERE column1 IN (SELECT id FROM passed))
+                         SELECT * FROM passed"""
+        self.run(update, [*parameters, *(value for row in rows for value in row)])
+        return self._send(last=whole)
 
     def serialize(self, purpose: str) -> None:
         self.run("SELECT pg_advisory_xact_lock(hashtext(?))", (f"perdure {purpose}",))
@@ -93,9 +122,9 @@ class Postgres:
         self._options = connection_options(url)
         # A worker that freezes inside a transaction must let go of its locks before its leases run out.
         idle = f"SET LOCAL idle_in_transaction_session_timeout = {max(int(lease_seconds * 1000), 1000)}"
-        self._begin = {
-            True: f"BEGIN ISOLATION LEVEL READ COMMITTED;{idle};SET LOCAL lock_timeout = {_LOCK_MILLISECONDS}".encode(),
-            False: f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;{idle}".encode(),
+        self._preludes = {
+            True: f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED;{idle};SET LOCAL lock_timeout = {_LOCK_MILLISECONDS}".encode(),
+            False: f"SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;{idle}".encode(),
         }
         self._connect(0)
         if (encoding := self._connection.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
@@ -112,14 +141,14 @@ class Postgres:
                 if time.monotonic() >= give_up:
                     raise _unavailable(error) from None
                 time.sleep(0.1)
-        self._cursor, self._quote = self._connection.cursor(), Transformer(self._connection).as_literal
+        self._transformer = Transformer(self._connection)
         self._clock_read_at = -_CLOCK_SECONDS - 1.0
 
     def _now(self) -> float:
         """The server's clock, read now and then and carried forward, which saves a round trip."""
         if time.monotonic() - self._clock_read_at > _CLOCK_SECONDS:
             sql = "SELECT CAST(extract(epoch FROM clock_timestamp()) AS DOUBLE PRECISION)"
-            ((self._clock,),) = self._cursor.execute(sql, prepare=False).fetchall()
+            ((self._clock,),) = self._connection.execute(sql, prepare=False).fetchall()
             self._clock_read_at = time.monotonic()
         return float(self._clock + time.monotonic() - self._clock_read_at)
 
@@ -139,10 +168,9 @@ class Postgres:
             self._connect(_RECONNECT_SECONDS)
         try:
             try:
-                tx = _Transaction(self._cursor, self._now(), self._quote, self._begin[write])
+                tx = _Transaction(self._connection, self._now(), self._transformer, self._preludes[write])
                 result = body(tx)
-                tx.run("COMMIT")
-                tx.send()
+                tx.commit()
             except BaseException:
                 if not self._connection.closed:
                     self._connection.rollback()

@@ -72,6 +72,7 @@ _NAMES = [field.name for field in fields(RunRow)][:-1]
 _CHANGING = _NAMES[_NAMES.index("status") :]
 USAGE_COLUMNS = ", ".join(Usage._fields)
 COLUMNS = f"{', '.join(_NAMES)}, {USAGE_COLUMNS}"
+EVENTS = "perdure_events (run, seq, type, time, data)"
 EVENT_COLUMNS = "e.run, e.seq, e.type, e.time, e.data"
 _SAVE = f"UPDATE perdure_runs SET {', '.join(f'{name} = ?' for name in _CHANGING)} WHERE id = ?"
 _values, _changes = attrgetter(*_NAMES), attrgetter(*_CHANGING, "id")
@@ -98,7 +99,7 @@ def lock(tx: Transaction, run_id: str) -> RunRow:
 def insert(tx: Transaction, run: RunRow, events: Sequence[Event]) -> None:
     run.seq = len(events)
     tx.insert(f"perdure_runs ({COLUMNS})", [_values(run) + run.usage])
-    insert_events(tx, events)
+    tx.insert(EVENTS, to_rows(events))
 
 
 def save(tx: Transaction, run: RunRow) -> None:
@@ -113,17 +114,14 @@ def enqueue(tx: Transaction, run: RunRow) -> None:
     run.status, run.ready_at, run.wake_at = ("queued", None, run.start_at) if early else ("queued", tx.time, None)
 
 
-def insert_events(tx: Transaction, events: Iterable[Event]) -> None:
-    tx.insert(
-        "perdure_events (run, seq, type, time, data)",
-        [(e.run, e.seq, e.type, e.timestamp, dumps(e.data)) for e in events],
-    )
+def to_rows(events: Iterable[Event]) -> list[tuple[Any, ...]]:
+    return [(event.run, event.seq, event.type, event.timestamp, dumps(event.data)) for event in events]
 
 
 def append(tx: Transaction, run: RunRow, entries: Sequence[Entry]) -> list[Event]:
     """Add to the journal of a run that nobody holds. The caller saves the row."""
     events = [Event(run.id, seq, type, tx.time, data) for seq, (type, data) in enumerate(entries, run.seq + 1)]
-    insert_events(tx, events)
+    tx.insert(EVENTS, to_rows(events))
     run.seq += len(events)
     return events
 

@@ -69,6 +69,18 @@ class Transaction:
             batch = rows[start : start + BATCH_ROWS]
             self.run(f"INSERT INTO {into} VALUES {row_marks(batch)}", [v for row in batch for v in row])
 
+    def fence(
+        self, update: str, parameters: Sequence[Any], into: str, rows: Sequence[Sequence[Any]], *, whole: bool
+    ) -> list[Any]:
+        """Run an UPDATE, insert the rows whose first value is an `id` that it returned, and return what it did.
+
+        With `whole`, nothing else has to commit together with this.
+        """
+        passed = self.rows(update, parameters)
+        ids = {row[0] for row in passed}
+        self.insert(into, [row for row in rows if row[0] in ids])
+        return passed
+
 
 BATCH_ROWS = 500
 """Keeps a statement under every database's limit on parameters."""
