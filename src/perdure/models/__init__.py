@@ -1,1 +1,92 @@
-"""Models: one file per wire protocol."""
+"""Models: one file per wire protocol. A wire and its HTTP client load only when one is asked for."""
+
+import os
+from functools import lru_cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, cast
+
+from perdure.core.errors import UsageError
+from perdure.core.model import Model
+from perdure.models.prices import Price
+from perdure.models.services import SERVICES, Service
+from perdure.models.tokens import estimate_tokens
+
+if TYPE_CHECKING:
+    from perdure.models.chat import OpenAIChat
+
+__all__ = [
+    "Model",
+    "OpenAIChat",
+    "Price",
+    "Service",
+    "check_allowed",
+    "context_window",
+    "detect",
+    "estimate_tokens",
+    "priced",
+    "resolve",
+]
+
+_MODULES = {
+    "OpenAIChat": "chat",
+}
+
+allowed: bool = True
+"""While this is False, every real model refuses to be called."""
+
+
+def check_allowed(name: str) -> None:
+    if not allowed:
+        raise UsageError(
+            f"Real model calls are switched off, and {name!r} is a real model. Give the agent a scripted "
+            "model from perdure.testing, or set perdure.models.allowed = True."
+        )
+
+
+def resolve(model: str | Model | None) -> Model:
+    """Return the model that `provider:name` stands for. None means the one in PERDURE_MODEL."""
+    if model is None and not (model := os.environ.get("PERDURE_MODEL")):
+        raise UsageError(
+            "No model is named. Pass model='provider:name', such as 'openai:gpt-4o-mini', or set PERDURE_MODEL."
+        )
+    return _named(model) if isinstance(model, str) else model
+
+
+def detect() -> str:
+    """Name a model for a command that was given none: PERDURE_MODEL, one whose key is set, or the local."""
+    if named := os.environ.get("PERDURE_MODEL"):
+        return named
+    for service in SERVICES.values():
+        if service.default_model and service.key():
+            return f"{service.name}:{service.default_model}"
+    return "local:"
+
+
+def priced(model: str | Model | None) -> bool:
+    """Whether the model's replies have a cost, which a budget in money needs. It reads `model.price`."""
+    return getattr(resolve(model), "price", None) is not None
+
+
+def context_window(model: str | Model | None) -> int | None:
+    """How many tokens the model takes, or None if that is unknown. It reads `model.context_window`."""
+    return getattr(resolve(model), "context_window", None)
+
+
+# Sharing is safe because a wire reads its URL and key from the environment on each call.
+@lru_cache(maxsize=1024)
+def _named(text: str) -> Model:
+    provider, _, name = text.partition(":")
+    if provider == "local":
+        return cast(Model, import_module("perdure.models.local").LocalModel(name))
+    if provider in SERVICES and name:
+        return cast(Model, __getattr__(SERVICES[provider].wire)(name, service=provider))
+    raise UsageError(
+        f"{text!r} does not name a model. Write 'provider:name', such as 'openai:gpt-4o-mini'. "
+        f"The providers are {', '.join(sorted([*SERVICES, 'local']))}."
+    )
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,232 @@
+"""OpenAI's Chat Completions, and the many services that speak nearly the same."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from perdure.core.errors import UsageError
+from perdure.core.messages import Media, Message, Native, Text, Thinking, ToolCall, ToolResult, wire_name
+from perdure.core.model import ModelRequest, ToolSpec
+from perdure.models.chat_reader import ChatReader
+from perdure.models.schema import asking_for, object_root, openai_strict
+from perdure.models.wire import (
+    Wire,
+    encode,
+    fitting_id,
+    join_url,
+    json_object,
+    media_as_text,
+    media_url,
+    result_text,
+    with_settings,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """How a service departs from the others. Override any field with `profile={...}`."""
+
+    schemas: Literal["always", "without_tools", "never"] = "without_tools"
+    """When `response_format` is used. On most servers it would stop the model from calling tools."""
+    max_tokens_field: str = "max_tokens"
+    system_role: str = "system"
+    stream_usage: bool = True
+    """Whether to send `stream_options`."""
+    echo_thinking: Literal["always", "with_calls", "never"] = "with_calls"
+    """When `reasoning_content` goes back: on every message, or only where it came with tool calls."""
+    think_tags: Literal["optional", "opened", "never"] = "optional"
+    """Inline `<think>`. With "opened" the chat template wrote the tag, so a reply starts inside it."""
+    id_pattern: str = r"[\w.:-]{1,40}"
+    """Call ids that do not fit become nine letters and digits."""
+    media: tuple[str, ...] = ("image/", "audio/", "application/pdf")
+    """The starts of the media types that the model takes. It is told of the others in words."""
+    user_after_tool: bool = True
+    """Whether a user message may directly follow a tool result."""
+    signed_calls: bool = False
+    """Whether each round needs Gemini's thought signature."""
+    cache_control: bool = False
+    """Whether prompt caching must be asked for."""
+    reports_cost: bool = False
+
+
+_IMAGES = ("image/",)
+_OPENAI = Profile(schemas="always", max_tokens_field="max_completion_tokens")
+_PROFILES = {
+    "azure": _OPENAI,
+    "cohere": Profile(stream_usage=False, media=_IMAGES),
+    "deepseek": Profile(schemas="never", echo_thinking="always", media=()),
+    "groq": Profile(schemas="never", echo_thinking="never", media=_IMAGES),
+    "llamacpp": Profile(media=("image/", "audio/")),
+    "mistral": Profile(
+        stream_usage=False,
+        echo_thinking="never",
+        id_pattern=r"[A-Za-z0-9]{9}",
+        media=_IMAGES,
+        user_after_tool=False,
+    ),
+    "ollama": Profile(media=_IMAGES),
+    # Many of its upstreams ignore `response_format` without saying so.
+    "openrouter": Profile(schemas="never", reports_cost=True),
+    "vllm": Profile(media=("image/", "audio/")),
+}
+_API_PATHS = {"azure": "/openai/v1", "groq": "/openai/v1", "llamacpp": "/v1", "ollama": "/v1", "vllm": "/v1"}
+_BRIDGE = {"role": "assistant", "content": "I have the results."}
+_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+
+
+def _profile(service: str, name: str) -> Profile:
+    if service == "openrouter":
+        return replace(_PROFILES[service], cache_control=name.startswith("anthropic/"))
+    if service in _PROFILES:
+        return _PROFILES[service]
+    # Behind a base URL may be anything, and the model's name is the best sign of what.
+    if re.match(r"(ft:|openai/)?(gpt-(?!oss)|chatgpt|o\d)", name):
+        return _OPENAI
+    if name.startswith("deepseek-"):
+        return _PROFILES["deepseek"]
+    return Profile(signed_calls=name.startswith(("gemini-", "google/gemini-")))
+
+
+class OpenAIChat(Wire):
+    """A model that speaks Chat Completions. It takes the options of `Wire`, and a `profile`."""
+
+    default_service = "openai-chat"
+
+    def __init__(self, name: str, *, profile: Profile | Mapping[str, Any] | None = None, **options: Any) -> None:
+        super().__init__(name, **options)
+        if not isinstance(profile, Profile):
+            if unknown := set(profile or ()) - set(Profile.__slots__):
+                raise UsageError(f"A profile has no {min(unknown)!r}. It has {', '.join(Profile.__slots__)}.")
+            profile = replace(_profile(self.service.name, name), **profile or {})
+        self.profile = profile
+        self._cache_key += repr(profile)
+
+    def _url(self, base_url: str) -> str:
+        if self.service.name == "ollama" and "://" not in base_url:  # OLLAMA_HOST is often a bare host.
+            base_url = f"http://{base_url}" if ":" in base_url else f"http://{base_url}:11434"
+        bare = not urlsplit(base_url).path.strip("/")
+        return join_url(base_url, (_API_PATHS.get(self.service.name, "") if bare else "") + "/chat/completions")
+
+    def _key_headers(self, key: str) -> dict[str, str]:
+        return {"api-key": key} if key and self.service.name == "azure" else super()._key_headers(key)
+
+    def _reader(self, request: ModelRequest) -> ChatReader:
+        return ChatReader(request.on_delta, self.profile.think_tags, self.profile.reports_cost)
+
+    def _body(self, request: ModelRequest) -> bytes:
+        profile, instructions = self.profile, request.instructions
+        tools = self._tools(request.tools) + self._provider_tools
+        fields: dict[str, Any] = {"model": self.model_id, "stream": True}
+        if profile.stream_usage:
+            fields["stream_options"] = {"include_usage": True}
+        if profile.cache_control and self.cache:
+            fields["cache_control"] = {"type": "ephemeral"}
+        if output := request.output:
+            native = profile.schemas == "always" or (profile.schemas == "without_tools" and not tools)
+            schema = openai_strict(output) if native else None
+            if schema:
+                named = {"name": wire_name(output.name), "schema": schema, "strict": True}
+                fields["response_format"] = {"type": "json_schema", "json_schema": named}
+            # A server that enforces the schema with a grammar never shows it to the model.
+            if not schema or profile.schemas != "always":
+                instructions = asking_for(output, instructions)
+
+        settings = self._settings(request)
+        if "max_tokens" in settings:
+            settings[profile.max_tokens_field] = settings.pop("max_tokens")
+        if not tools:  # These are refused without tools.
+            settings.pop("tool_choice", None)
+            settings.pop("parallel_tool_calls", None)
+
+        messages = self._history(request.messages)
+        if not profile.user_after_tool:
+            for at in range(len(messages) - 1, 0, -1):
+                if messages[at].startswith(b'{"role":"user"') and _ends_with_result(messages[at - 1]):
+                    messages.insert(at, encode(_BRIDGE))
+        if instructions.strip():
+            messages.insert(0, encode({"role": profile.system_role, "content": instructions}))
+        return json_object(with_settings(fields, settings), tools=tools, messages=messages)
+
+    def _tool(self, tool: ToolSpec) -> dict[str, Any]:
+        function = {
+            "name": wire_name(tool.name),
+            "description": tool.description,
+            "parameters": object_root(tool.parameters),
+        }
+        return {"type": "function", "function": function}
+
+    def _call_id(self, part: ToolCall | ToolResult) -> str:
+        return fitting_id(part.provider_id or part.call_id, self.profile.id_pattern, 9)
+
+    def _message(self, message: Message) -> list[dict[str, Any]]:
+        if message.role == "assistant":
+            return self._assistant(message)
+        items: list[dict[str, Any]] = []
+        content: list[dict[str, Any]] = []
+        for part in self._sendable(message):
+            if isinstance(part, ToolResult):
+                items.append({"role": "tool", "tool_call_id": self._call_id(part), "content": result_text(part)})
+                if part.media:  # A tool message holds only text, so a user message brings the rest.
+                    content.append(_text(f"Attached to the result of {wire_name(part.name)}:"))
+                    content += map(self._media, part.media)
+            elif isinstance(part, Text):
+                content.append(_text(part.text))
+            elif isinstance(part, Media):
+                content.append(self._media(part))
+        if content:
+            if items and not self.profile.user_after_tool:
+                items.append(_BRIDGE)
+            texts = [block["text"] for block in content if block["type"] == "text"]
+            items.append({"role": "user", "content": "\n\n".join(texts) if len(texts) == len(content) else content})
+        return items
+
+    def _assistant(self, message: Message) -> list[dict[str, Any]]:
+        item: dict[str, Any] = {"role": "assistant", "content": None}
+        calls: list[dict[str, Any]] = []
+        thinking = ""
+        for part in self._sendable(message):
+            if isinstance(part, ToolCall):
+                function = {"name": wire_name(part.name), "arguments": encode(part.arguments).decode()}
+                call = {"id": self._call_id(part), "type": "function", "function": function}
+                calls.append(call | part.native if part.native else call)
+            elif isinstance(part, Text):
+                item["content"] = message.text
+            elif isinstance(part, Thinking) and part.native:
+                thinking += part.text
+            elif isinstance(part, Native):
+                item.update(part.native)
+        if calls:
+            item["tool_calls"] = calls
+            if self.profile.signed_calls:
+                calls[0].setdefault("extra_content", _UNSIGNED)
+        elif not item["content"]:
+            return []
+        echo = self.profile.echo_thinking
+        if echo == "always" or (echo == "with_calls" and calls and thinking):
+            item["reasoning_content"] = thinking
+        return [item]
+
+    def _media(self, media: Media) -> dict[str, Any]:
+        kind = media.media_type
+        if kind.startswith(self.profile.media):
+            if kind.startswith("image/"):
+                return {"type": "image_url", "image_url": {"url": media_url(media)}}
+            if media.data and kind.startswith("audio/"):
+                name = kind.removeprefix("audio/").removeprefix("x-")
+                audio = {"data": media.data, "format": {"mpeg": "mp3", "wave": "wav"}.get(name, name)}
+                return {"type": "input_audio", "input_audio": audio}
+            if media.data:
+                file = {"filename": media.name or "document.pdf", "file_data": media_url(media)}
+                return {"type": "file", "file": file}
+        return _text(media_as_text(media))
+
+
+def _text(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def _ends_with_result(piece: bytes) -> bool:
+    # Quotes inside JSON strings are escaped, so only a real message can match.
+    return piece.startswith(b'{"role":"tool"') and b'{"role":"user"' not in piece

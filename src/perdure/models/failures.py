@@ -1,0 +1,82 @@
+"""One taxonomy for every provider's errors. Statuses alone mislead, so the body is read too."""
+
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from perdure.core.errors import ModelError, ModelErrorCode
+from perdure.core.jsontext import as_text
+
+# The first that matches wins. They are compiled on the first failure, not on import.
+_SIGNS: tuple[tuple[ModelErrorCode, str], ...] = (
+    ("bad_reply", r"tool_use_failed|output_parse_failed|json_validate_failed|(error|failed to) pars\w+ tool"),
+    (
+        "context_too_long",
+        r"context[ _](length|window|size|limit)|(prompt|input|messages) is too long|too_many_prompt_tokens"
+        r"|too many (input )?tokens:|input token count.{0,40}exceeds|maximum prompt length"
+        r"|request[ _]too[ _]large|longer than the maximum model length",
+    ),
+    (
+        "quota",
+        r"insufficient[ _](quota|balance|credits)|credit balance|billing_(error|hard_limit|not_active)"
+        r"|specified (workspace )?api usage limits|quotaid\W+\w*perday",
+    ),
+    ("auth", r"authentication_error|permission_error|api_key_invalid|(invalid|incorrect)[ _]api[ _]key"),
+    ("refused", r"content_filter|content_policy_violation|invalid_prompt|requires moderation"),
+)
+_SIGNS_WITHOUT_STATUS: tuple[tuple[ModelErrorCode, str], ...] = (
+    ("rate_limit", r"rate_limit|resource_exhausted"),
+    ("bad_request", r"invalid_request|not_found_error"),
+)
+_STATUSES: dict[int, ModelErrorCode] = {
+    401: "auth",
+    402: "quota",
+    403: "auth",
+    408: "outage",
+    409: "outage",
+    413: "context_too_long",
+    424: "outage",
+    429: "rate_limit",
+    498: "rate_limit",
+}
+
+
+def failure(body: Any, status: int = 0, headers: Mapping[str, str] | None = None) -> ModelError:
+    """Sort an error response. One that came inside a stream has no status, but may name one."""
+    if isinstance(body, list) and body:
+        body = body[0]
+    error = body.get("error") or body if isinstance(body, dict) else body
+    fields = error if isinstance(error, dict) else {"message": error}
+    if not status:
+        named = (str(fields.get("status_code")), str(fields.get("code")))
+        status = next((int(n) for n in named if re.fullmatch(r"[45]\d\d", n)), 0)
+
+    text = as_text(body)[:20_000].lower()
+    signs = _SIGNS if status else _SIGNS + _SIGNS_WITHOUT_STATUS
+    by_status = _STATUSES.get(status, "bad_request" if 300 <= status < 500 else "outage")
+    code = next((code for code, sign in signs if re.search(sign, text)), by_status)
+
+    detail = as_text(fields.get("message") or fields.get("detail") or error or "no reason given")
+    if isinstance(metadata := fields.get("metadata"), dict) and metadata.get("raw"):
+        detail += f": {as_text(metadata['raw'])}"  # A gateway's own message says only that another failed.
+    return ModelError(
+        f"HTTP {status}: {detail}" if status else detail,
+        code=code,
+        retry_after_seconds=_retry_after_seconds(headers or {}, text),
+    )
+
+
+def _retry_after_seconds(headers: Mapping[str, str], text: str) -> float | None:
+    for name, scale in ("retry-after-ms", 0.001), ("retry-after", 1):
+        value = headers.get(name, "").strip()
+        if re.fullmatch(r"\d{1,12}(\.\d+)?", value):
+            return float(value) * scale
+        with suppress(ValueError, OverflowError):
+            return max(parsedate_to_datetime(value).timestamp() - time.time(), 0)
+    if hint := re.search(r'(?:retrydelay":"|try again in |retry in )((?:\d+(?:\.\d+)?(?:ms|[hms]))+)', text):
+        units = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
+        return sum(float(n) * units[unit] for n, unit in re.findall(r"([\d.]+)(ms|[hms])", hint[1]))
+    return None

@@ -1,0 +1,208 @@
+"""The HTTP client. Each event loop has its own, which closes with the loop and never crosses a fork."""
+
+import asyncio
+import atexit
+import os
+import ssl
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from yarl import URL
+
+from perdure.core.errors import ModelError, UsageError
+from perdure.models.failures import failure
+from perdure.models.sse import EventParser, check_size, json_or_text, parse_json
+
+if TYPE_CHECKING:
+    from perdure.models.wire import Reader
+
+_CONNECT_SECONDS = 30
+_LINGER_SECONDS = 1
+_ERROR_BYTES = 2**16
+
+
+class _Client:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=30)
+        self.session = aiohttp.ClientSession(
+            connector=self.connector,
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        self.routes: dict[str, dict[str, Any]] = {}
+        self.lifetime = self._live(loop)
+
+    async def _live(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:
+        # Closing open generators is the only thing that a loop does for others as it shuts down.
+        try:
+            yield
+        finally:
+            _clients.pop(loop, None)
+            await self.session.close()
+
+    def abandon(self) -> None:
+        """Let go without a warning, when the loop will not run again to close the session."""
+        self.session.detach()
+        with suppress(RuntimeError):
+            self.connector._close()
+
+
+_clients: dict[asyncio.AbstractEventLoop, _Client] = {}
+_inherited: list[_Client] = []
+
+
+async def _open(loop: asyncio.AbstractEventLoop) -> _Client:
+    for other in list(_clients):
+        if other.is_closed() and (stale := _clients.pop(other, None)):
+            stale.abandon()
+    client = _clients[loop] = _Client(loop)
+    await anext(client.lifetime)
+    return client
+
+
+@atexit.register
+def _abandon_all() -> None:
+    for client in list(_clients.values()):
+        client.abandon()
+
+
+def _forget_parents_clients() -> None:
+    # Kept alive and untouched: closing a socket here would take it out of the parent's selector too.
+    for client in _clients.values():
+        client.session.detach()
+        client.connector._closed = True
+        _inherited.append(client)
+    _clients.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents_clients)
+
+
+def _route(address: str) -> dict[str, Any]:
+    """The proxy and the certificates for a URL. aiohttp's `trust_env` would use a thread on each request."""
+    url = URL(address)
+    route: dict[str, Any] = {"url": url}
+    if url.host not in ("localhost", "127.0.0.1", "::1"):
+        proxies = getproxies()
+        proxy = proxies.get(url.scheme) or proxies.get("all")
+        if proxy and not proxy_bypass(f"{url.host}:{url.port}"):
+            route["proxy"] = proxy = proxy if "://" in proxy else f"http://{proxy}"
+            if not proxy.startswith(("http://", "https://")):
+                raise UsageError("Only HTTP proxies are supported. Set HTTPS_PROXY to one, or set NO_PROXY.")
+    if url.scheme == "https":
+        bundles = map(os.environ.get, ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))
+        file, directory = next(filter(None, bundles), None), os.environ.get("SSL_CERT_DIR") or None
+        if file or directory:
+            route["ssl"] = _trusting(file, directory)
+    return route
+
+
+@lru_cache(maxsize=8)
+def _trusting(file: str | None, directory: str | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=file, capath=directory)
+    except OSError as error:
+        raise UsageError(
+            f"The CA certificates in {file or directory!r} cannot be read ({error}). "
+            "Correct SSL_CERT_FILE, REQUESTS_CA_BUNDLE or CURL_CA_BUNDLE."
+        ) from None
+
+
+class _Silence:
+    """Ends `deadline` after a quiet spell. One timer that reads the clock costs less than one per chunk."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, seconds: float) -> None:
+        self.deadline = asyncio.timeout(None)
+        self.since = monotonic()
+        self.timer = loop.call_later(seconds, self._check, loop, seconds)
+
+    def _check(self, loop: asyncio.AbstractEventLoop, seconds: float) -> None:
+        if (left := self.since + seconds - monotonic()) > 0:
+            self.timer = loop.call_later(left, self._check, loop, seconds)
+        elif not self.deadline.expired():
+            self.deadline.reschedule(0)
+
+
+async def post(url: str, headers: Mapping[str, str], body: bytes, reader: "Reader", silence_seconds: float) -> None:
+    """Send one request and give the reply to `reader`, whether it is streamed or not."""
+    loop = asyncio.get_running_loop()
+    client = _clients.get(loop) or await _open(loop)
+    route = client.routes.get(url) or client.routes.setdefault(url, _route(url))
+    parser = EventParser(reader.event)
+    silence = _Silence(loop, silence_seconds)
+    deadline = silence.deadline
+    try:
+        # A redirect is never followed: it would carry the key and the conversation to another host.
+        async with (
+            deadline,
+            client.session.post(data=body, headers=headers, allow_redirects=False, **route) as response,
+        ):
+            content = response.content
+            if response.status >= 300:
+                raise await _refusal(response)
+            chunk = await content.readany()
+            while chunk.isspace():
+                silence.since = monotonic()
+                chunk = await content.readany()
+            opening = chunk[:64].lstrip()[:1]
+            if opening == b"<":
+                raise ModelError("The reply is a web page. Check the base URL", code="bad_request")
+            if opening in (b"{", b"["):
+                whole = bytearray()
+                while chunk:
+                    silence.since = monotonic()
+                    whole += chunk
+                    check_size(len(whole))
+                    chunk = await content.readany()
+                reader.whole(parse_json(bytes(whole)))
+                return
+            while chunk:
+                silence.since = monotonic()
+                parser.feed(chunk)
+                if content.at_eof():
+                    break
+                if (parser.done or reader.done) and deadline.when() is None:
+                    # Reading to the end keeps the connection, but a server that lingers is not worth it.
+                    deadline.reschedule(loop.time() + _LINGER_SECONDS)
+                chunk = await content.readany()
+            parser.close()
+    except (aiohttp.ClientError, OSError) as error:
+        if reader.stop is None and not parser.done:
+            raise _lost(error, route["url"], silence_seconds if deadline.expired() else None) from None
+    finally:
+        silence.timer.cancel()
+    if parser.done:
+        reader.ended()
+
+
+async def _refusal(response: aiohttp.ClientResponse) -> ModelError:
+    if response.status < 400:
+        return failure("The server redirects elsewhere. Set the base URL to the final one", response.status)
+    body = b""
+    with suppress(aiohttp.ClientError):
+        while len(body) < _ERROR_BYTES and (chunk := await response.content.readany()):
+            body += chunk
+    return failure(json_or_text(body), response.status, response.headers)
+
+
+def _lost(error: Exception, url: URL, silence_seconds: float | None) -> ModelError:
+    host = f"{url.host}:{url.port}"
+    if silence_seconds is not None:
+        return ModelError(f"{host} sent nothing for {silence_seconds:g} s. A slow model needs more timeout=")
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return ModelError(
+            f"The certificate of {host} is not trusted ({error.certificate_error}). "
+            "Point SSL_CERT_FILE at the certificate of its authority",
+            code="bad_request",
+        )
+    if isinstance(error, aiohttp.ClientHttpProxyError):  # Its text holds the proxy's password.
+        return failure(f"The proxy refused to connect to {host}. Check HTTPS_PROXY", error.status)
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return ModelError(f"{error}. Check the base URL, and that the server is up")
+    return ModelError(f"The connection to {host} was lost ({type(error).__name__})")

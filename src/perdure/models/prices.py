@@ -1,0 +1,23 @@
+"""What a call costs. An unknown price is None, never zero."""
+
+from typing import NamedTuple
+
+from perdure.core.usage import Usage
+
+
+class Price(NamedTuple):
+    """US dollars per million tokens. A cache rate that is left out is the input rate."""
+
+    input: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+
+    def cost(self, usage: Usage) -> float:
+        read, written = usage.cache_read_tokens, usage.cache_write_tokens
+        return (
+            max(usage.input_tokens - read - written, 0) * self.input
+            + read * (self.input if self.cache_read is None else self.cache_read)
+            + written * (self.input if self.cache_write is None else self.cache_write)
+            + usage.output_tokens * self.output
+        ) / 1e6

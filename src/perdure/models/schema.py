@@ -1,0 +1,95 @@
+"""JSON Schema as providers take it. A rewrite that would lose anything is not made."""
+
+from collections.abc import Collection
+from typing import Any
+
+from perdure.core.jsontext import dumps
+from perdure.core.model import OutputSpec
+
+_NOTES = {"title", "description"}
+_IGNORED = {"default", "examples", "discriminator", "deprecated", "readOnly", "writeOnly", "$schema"}
+_SHAPE = {"type", "properties", "required", "additionalProperties", "items", "anyOf", "enum", "const"}
+_SHAPE |= {"$ref", "$defs"}
+_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
+
+OPENAI_KEYWORDS = frozenset(
+    {"pattern", "format", "minItems", "maxItems", "multipleOf"}
+    | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+)
+
+
+class _Lossy(Exception):
+    pass
+
+
+def closed(schema: dict[str, Any], keywords: Collection[str], *, optional: bool = False) -> Any:
+    """Rewrite a schema for constrained decoding, or return None if that would change what it means.
+
+    `keywords` are the constraints that the provider enforces. `optional` says whether it lets a
+    property be left out.
+    """
+
+    def rewrite(node: Any) -> Any:
+        if not isinstance(node, dict):
+            raise _Lossy
+        if "discriminator" in node and "oneOf" in node:  # The tag already keeps the branches apart.
+            node = {"anyOf" if key == "oneOf" else key: value for key, value in node.items()}
+        node = {key: value for key, value in node.items() if key not in _IGNORED}
+        if (
+            any(key not in keywords for key in node.keys() - _SHAPE - _NOTES)
+            or not node.keys() & {"type", "anyOf", "$ref", "enum", "const"}
+            or node.get("format", "date") not in _FORMATS
+            or any(mark in node.get("pattern", "") for mark in ("(?", "\\b", "\\1"))
+            or (node.get("type") == "array" and "items" not in node)
+        ):
+            raise _Lossy
+        if "$ref" in node and len(node) > 1:  # A reference may have nothing beside it.
+            node["anyOf"] = [{"$ref": node.pop("$ref")}]
+        if "properties" in node or "object" in node.get("type", ""):
+            if "properties" not in node or node.get("additionalProperties", False) is not False:
+                raise _Lossy
+            node["additionalProperties"] = False
+            if not optional:
+                for name, field in node["properties"].items():
+                    # Null says the same as leaving the property out only if null is its default.
+                    if name not in node.get("required", ()) and not _defaults_to_null(field):
+                        raise _Lossy
+                node["required"] = list(node["properties"])
+        for key in node.keys() & {"properties", "$defs"}:
+            node[key] = {name: rewrite(child) for name, child in node[key].items()}
+        if "items" in node:
+            node["items"] = rewrite(node["items"])
+        if "anyOf" in node:
+            node["anyOf"] = [rewrite(child) for child in node["anyOf"]]
+        return node
+
+    try:
+        return rewrite(schema) if "properties" in schema else None
+    except _Lossy:
+        return None
+
+
+def _defaults_to_null(field: Any) -> bool:
+    return isinstance(field, dict) and field.get("default", ...) is None and {"type": "null"} in field.get("anyOf", ())
+
+
+def openai_strict(output: OutputSpec) -> Any:
+    if "strict" not in output.cache:
+        output.cache["strict"] = closed(output.schema, OPENAI_KEYWORDS)
+    return output.cache["strict"]
+
+
+def object_root(parameters: dict[str, Any]) -> dict[str, Any]:
+    """A tool's parameters with the two keys that providers insist on."""
+    return {"type": "object", "properties": {}, **parameters}
+
+
+def asking_for(output: OutputSpec, instructions: str) -> str:
+    """Instructions that ask for the output in words, where the provider cannot enforce it."""
+    if "words" not in output.cache:
+        output.cache["words"] = (
+            "Give your final answer as one JSON object that fits this JSON Schema, "
+            f"with no other text and no code fence:\n{dumps(output.schema)}"
+        )
+    words: str = output.cache["words"]
+    return f"{instructions}\n\n{words}" if instructions else words

@@ -1,0 +1,351 @@
+"""What every wire shares: its options, one attempt from request to reply, and encoding done once.
+
+A wire's bytes depend only on the request, so a resumed run sends what an unbroken one would.
+"""
+
+import base64
+import hashlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache, lru_cache
+from importlib import import_module
+from typing import Any, ClassVar
+from urllib.parse import urlsplit
+
+from pydantic_core import to_json
+
+from perdure.core.errors import ModelError, UsageError
+from perdure.core.jsontext import plain
+from perdure.core.messages import Media, Message, Native, Part, Text, Thinking, ToolCall, ToolResult
+from perdure.core.model import ModelRequest, OnDelta, Reply, Stop, ToolSpec
+from perdure.core.usage import Usage
+from perdure.models import check_allowed
+from perdure.models.prices import Price
+from perdure.models.services import SERVICES, Service
+from perdure.models.tokens import estimate_tokens, request_tokens
+
+_DETAIL_CHARS = 1_000
+_SECRET_CHARS = 6
+
+
+class Reader(ABC):
+    """Builds one reply from a provider's events."""
+
+    stop: Stop | None = None
+    """None until the provider has said that the reply is whole."""
+    done = False
+    """Whether the last event has come."""
+
+    def __init__(self, on_delta: OnDelta) -> None:
+        self.on_delta = on_delta
+
+    @abstractmethod
+    def event(self, event: Any) -> None: ...
+
+    @abstractmethod
+    def whole(self, body: Any) -> None:
+        """Take a reply that was not streamed."""
+
+    def ended(self) -> None:  # noqa: B027
+        """Take a `[DONE]`, which only one wire lets stand for a finish reason."""
+
+    @abstractmethod
+    def parts(self) -> list[Part]: ...
+
+    @abstractmethod
+    def usage(self) -> Usage | None:
+        """What the provider reported, with a cost only if it named one."""
+
+
+class Wire(ABC):
+    """A model behind an HTTP API.
+
+    Args:
+        name: The model's name at its provider.
+        service: A provider's name, or a `Service` of your own.
+        base_url: Overrides the service's URL and its variable.
+        api_key: Overrides the service's variable. Pass "" to send none.
+        headers: Added to each request.
+        timeout: Seconds of silence after which a call fails.
+        price: Overrides the listed price.
+        context_window: Overrides the listed window, in tokens.
+        provider_tools: Tools that the provider runs itself, in its own format.
+        cache: Whether to ask for prompt caching where it must be asked for.
+        settings: Fields of the request body. A request's settings are laid over them; None removes one.
+    """
+
+    default_service: ClassVar[str]
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        service: str | Service | None = None,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float = 300,
+        price: Price | None = None,
+        context_window: int | None = None,
+        provider_tools: Sequence[Mapping[str, Any]] = (),
+        cache: bool = True,
+        **settings: Any,
+    ) -> None:
+        if not isinstance(service, Service):
+            if service and service not in SERVICES:
+                raise UsageError(f"{service!r} is no provider. Use a Service or one of {', '.join(SERVICES)}.")
+            service = SERVICES[service or self.default_service]
+        self.service = service
+        self.model_id = name
+        self.name = f"{service.name}:{name}"
+        self.timeout = timeout
+        self.cache = cache
+        self.settings = settings
+        self._base_url = base_url
+        self._api_key = api_key
+        self._headers = dict(headers or {})
+        self._price = price
+        self._context_window = context_window
+        self._provider_tools = [encode(dict(tool)) for tool in provider_tools]
+        self._entrance: tuple[str, str, str, dict[str, str]] | None = None
+        self._cache_key = f"{type(self).__name__} {self.name}"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    @property
+    def base_url(self) -> str:
+        return self._base_url or self.service.url()
+
+    @property
+    def price(self) -> Price | None:
+        return self._price
+
+    @property
+    def context_window(self) -> int | None:
+        return self._context_window
+
+    async def respond(self, request: ModelRequest) -> Reply:
+        check_allowed(self.name)
+        body = self._body(request)
+        reader = self._reader(request)
+        try:
+            await self._send(body, reader)
+            if reader.stop is None:
+                raise ModelError("The stream ended before the reply was whole")
+            parts, usage = reader.parts(), reader.usage()
+        except ModelError as error:
+            problem = error
+        except (LookupError, TypeError, AttributeError) as error:
+            problem = ModelError(f"The reply is not in this API's format ({error!r})", code="bad_reply")
+        else:
+            self._drop_repeated_ids(parts, body)
+            if request.output:
+                _unfence(parts)
+            message = Message("assistant", tuple(parts), self.name)
+            return Reply(message, self._charge(usage, request, message), reader.stop)
+        # Raised out here so that the original, which may quote a key, is not its context.
+        raise self._explain(problem)
+
+    @abstractmethod
+    def _body(self, request: ModelRequest) -> bytes: ...
+
+    @abstractmethod
+    def _reader(self, request: ModelRequest) -> Reader: ...
+
+    @abstractmethod
+    def _url(self, base_url: str) -> str: ...
+
+    @abstractmethod
+    def _message(self, message: Message) -> list[dict[str, Any]]:
+        """The items that stand for one message. It may have none."""
+
+    @abstractmethod
+    def _tool(self, tool: ToolSpec) -> dict[str, Any]: ...
+
+    def _key_headers(self, key: str) -> dict[str, str]:
+        return {"Authorization": f"Bearer {key}"} if key else {}
+
+    def _call_id(self, part: ToolCall | ToolResult) -> str:
+        return fitting_id(part.provider_id or part.call_id, r"[\w-]{1,64}")
+
+    def _history(self, messages: Iterable[Message]) -> list[bytes]:
+        key, pieces = self._cache_key, []
+        for message in messages:
+            if (piece := message.cache.get(key)) is None:
+                piece = message.cache[key] = encode(self._message(message))[1:-1]
+            if piece:
+                pieces.append(piece)
+        return pieces
+
+    def _tools(self, tools: Iterable[ToolSpec]) -> list[bytes]:
+        key = self._cache_key
+        return [tool.cache.get(key) or tool.cache.setdefault(key, encode(self._tool(tool))) for tool in tools]
+
+    def _settings(self, request: ModelRequest) -> dict[str, Any]:
+        return merged(self.settings, request.settings)
+
+    def _sendable(self, message: Message) -> Iterator[Part]:
+        """A message's parts without blank text, and without what only another model understands."""
+        own = message.model == self.name
+        for part in message.parts:
+            if isinstance(part, Text):
+                if own and part.native:
+                    yield part
+                elif part.text and not part.text.isspace():
+                    yield Text(part.text) if part.native else part
+            elif isinstance(part, ToolCall) and part.native and not own:
+                yield ToolCall(part.name, part.arguments, part.call_id, part.provider_id)
+            elif own or not isinstance(part, Thinking | Native):
+                yield part
+
+    def _key(self) -> str:
+        return (self.service.key() if self._api_key is None else self._api_key).strip()
+
+    async def _send(self, body: bytes, reader: Reader) -> None:
+        base_url, key = self.base_url, self._key()
+        entrance = self._entrance
+        if entrance is None or entrance[0] != base_url or entrance[1] != key:
+            entrance = self._entrance = (base_url, key, *self._enter(base_url, key))
+        await _http().post(entrance[2], entrance[3], body, reader, self.timeout)
+
+    def _enter(self, base_url: str, key: str) -> tuple[str, dict[str, str]]:
+        service = self.service
+        try:
+            url = self._url(base_url.strip())
+            parsed = urlsplit(url)
+            usable = parsed.scheme in ("http", "https") and parsed.hostname and parsed.port != 0
+        except ValueError:
+            usable = False
+        if not usable or (parsed.username and key):
+            raise UsageError(
+                f"{self.name} needs a base URL such as https://host/v1, with no password beside a key. "
+                f"Set {' or '.join([*service.url_variables, 'base_url='])}."
+            )
+        hosted = base_url == service.base_url and parsed.scheme == "https"
+        if hosted and service.key_variables and not key and not self._headers:
+            raise ModelError("No API key is set", code="auth")
+        given = {"Content-Type": "application/json", **self._key_headers(key), **self._headers}
+        if not all(value.isascii() and value.isprintable() for value in given.values()):
+            raise ModelError("The key or a header holds a character that HTTP forbids", code="auth")
+        return url, {name.title(): value for name, value in given.items()}
+
+    def _drop_repeated_ids(self, parts: list[Part], sent: bytes) -> None:
+        seen = set()
+        for part in parts:
+            if type(part) is ToolCall and (given := part.provider_id):
+                if given in seen or to_json(self._call_id(part)) in sent:
+                    part.provider_id = None
+                seen.add(given)
+
+    def _charge(self, usage: Usage | None, request: ModelRequest, message: Message) -> Usage:
+        if usage is None or not (usage.input_tokens or usage.output_tokens):
+            usage = Usage(request_tokens(request), estimate_tokens([message]), 0, 0, 0, 1, 1, None)
+        if (usage.cost is None or self._price) and (price := self.price):
+            return Usage(*usage[:-1], price.cost(usage))
+        return usage
+
+    def _explain(self, error: ModelError) -> ModelError:
+        detail = str(error)
+        secrets = [self._key(), *re.findall(r"(?<=[:=])[^:=@&/]+(?=@|&|$)", self.base_url)]
+        secrets += [word for value in self._headers.values() for word in value.split()[-1:]]
+        for secret in secrets:
+            if len(secret) >= _SECRET_CHARS:
+                detail = detail.replace(secret, "[hidden]")
+        remedy = {
+            "auth": f" Check {' or '.join([*self.service.key_variables, 'api_key='])}.",
+            "quota": " Add credit to the account, or use another model.",
+            "context_too_long": " Shorten the input, or use a model with a larger window.",
+        }.get(error.code, "")
+        error.args = (f"{self.name}: {' '.join(detail.split())[:_DETAIL_CHARS].rstrip('.')}.{remedy}",)
+        error.__context__ = error.__cause__ = None
+        return error
+
+
+@cache
+def _http() -> Any:
+    """aiohttp takes a tenth of a second to import, which defining an agent should not pay."""
+    return import_module("perdure.models.http")
+
+
+def encode(value: Any) -> bytes:
+    try:
+        return to_json(value)
+    except ValueError:
+        return to_json(plain(value, "model request"))
+
+
+def json_object(fields: dict[str, Any], **lists: list[bytes]) -> bytes:
+    """`fields` as JSON, with each non-empty list of already encoded items added under its name."""
+    pieces = [encode(fields)[:-1]]
+    for name, items in lists.items():
+        if items:
+            pieces += (
+                b',"' if len(pieces) > 1 or fields else b'"',
+                name.encode(),
+                b'":[',
+                b",".join(items),
+                b"]",
+            )
+    pieces.append(b"}")
+    return b"".join(pieces)
+
+
+def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay one mapping over another, level by level. A None on top stays, to remove the field later."""
+    result = dict(under)
+    for key, value in over.items():
+        below = result.get(key)
+        result[key] = merged(below, value) if isinstance(below, dict) and isinstance(value, dict) else value
+    return result
+
+
+def with_settings(fields: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    if not settings:
+        return fields
+    return {key: value for key, value in merged(fields, settings).items() if value is not None}
+
+
+def join_url(base_url: str, path: str) -> str:
+    """Add a path, keeping any query such as Azure's `api-version`."""
+    base, _, query = base_url.partition("?")
+    url = base.rstrip("/") + path
+    return f"{url}{'&' if '?' in path else '?'}{query}" if query else url
+
+
+def fitting_id(call_id: str, pattern: str, length: int = 24) -> str:
+    """The id if it fits the provider's pattern, else a digest, so that a call and its result still agree."""
+    if _pattern(pattern).fullmatch(call_id):
+        return call_id
+    return base64.b32encode(hashlib.sha256(call_id.encode()).digest())[:length].decode()
+
+
+@lru_cache
+def _pattern(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.ASCII)
+
+
+def result_text(result: ToolResult) -> str:
+    if result.text and not result.text.isspace():
+        return result.text
+    return "The result is attached." if result.media else "(no output)"
+
+
+def media_url(media: Media) -> str:
+    return media.url or f"data:{media.media_type};base64,{media.data}"
+
+
+def media_as_text(media: Media) -> str:
+    """What a model is told of a file that it cannot take. A text file is simply quoted."""
+    label = f"{media.name or media.url or 'A file'} ({media.media_type})"
+    if media.data and re.match(r"text/|application/(.*\+)?(json|xml|yaml)$", media.media_type):
+        return f"{label}:\n{base64.b64decode(media.data).decode(errors='replace')}"
+    return f"[{label} was attached, but this model cannot read it.]"
+
+
+def _unfence(parts: list[Part]) -> None:
+    """Models that are asked for JSON in words often put it in a code fence all the same."""
+    for part in parts:
+        if type(part) is Text and (fence := re.fullmatch(r"\s*```(?:json)?(.*)```\s*", part.text, re.DOTALL)):
+            part.text = fence[1].strip()
