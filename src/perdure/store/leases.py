@@ -82,7 +82,10 @@ def append(tx: Transaction, writes: Sequence[Write], *, whole: bool = False) -> 
     for run in rows.select(tx, f"id IN {marks(releases)}", list(releases)) if releases else ():
         if run.id in tx.notice.changed:  # settling a relative, or the turn before it, may have changed it since
             run = rows.get(tx, run.id)
-        receipts[run.id] = Receipt(0, None, lifecycle.settle(tx, run, *releases[run.id]))
+        if run.status == "running":
+            receipts[run.id] = Receipt(0, None, lifecycle.settle(tx, run, *releases[run.id]))
+        else:
+            del receipts[run.id]
     return [receipts.get(write.run) or _applied(tx, write) for write in writes]
 
 
