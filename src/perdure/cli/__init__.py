@@ -1,0 +1,60 @@
+"""The `perdure` command. A command's module loads only when that command is asked for."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from perdure.core.errors import PerdureError, UsageError
+
+_COMMANDS = {
+    "demo": ("demo", "Kill an agent's worker mid-run, and watch another finish."),
+    "init": ("project", "Write a small project with an agent and a test."),
+    "run": ("talk", "Give an agent one prompt."),
+    "chat": ("talk", "Hold a conversation with an agent."),
+    "runs": ("runs", "Inspect, decide, steer, move and erase runs."),
+    "tools": ("project", "List an app's agents, workflows and tools."),
+    "doctor": ("doctor", "Check this setup, and say how to fix it."),
+    "migrate": ("doctor", "Create the database, or bring it up to date."),
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(import_module(f"{__name__}.{_COMMANDS[cmd_name][0]}"), cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # click ends quietly
+            raise
+        except (PerdureError, OSError) as error:  # the boundary around a command
+            from perdure.cli.terminal import complain
+
+            complain(str(error))
+            ctx.exit(1)
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted.", err=True)
+            ctx.exit(130)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="perdure", message="perdure %(version)s")
+def main() -> None:
+    """Run LLM agents so that they finish. Settings come from the environment, then from ./.env."""
+    from dotenv import load_dotenv
+
+    try:
+        load_dotenv(".env", encoding="utf-8-sig")
+    except ValueError:
+        raise UsageError(".env is not UTF-8 text. Save it as UTF-8.") from None

@@ -1,0 +1,160 @@
+"""From a command's options to what they name: an app's programs, a model, and an open runtime."""
+
+import logging
+import os
+import shlex
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import click
+
+from perdure import Agent, Limits, Run, Runtime, UsageError, Workflow, models
+from perdure.cli.terminal import note
+from perdure.core.failures import describe, mask_secrets
+from perdure.engine.program import as_program
+
+Found = Agent[Any] | Workflow
+
+app_option = click.option("--app", envvar="PERDURE_APP", metavar="APP", help="A file or module of agents.")
+model_option = click.option("--model", metavar="PROVIDER:NAME", help="The model, in place of the agent's own.")
+database_option = click.option("--database", metavar="URL", help="In place of PERDURE_DATABASE_URL or ./.perdure/.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Write JSON, and nothing else, to stdout.")
+
+# Its name is one that no app is likely to use, because every command takes runs of that name as its own.
+BUILT_IN: Agent[str] = Agent("perdure", description="Answers when no app is given.")
+LIMITS = Limits(outage_seconds=20)
+
+
+def load(app: str) -> dict[str, Found]:
+    """The top-level agents and workflows of a file or a module, by name."""
+    try:
+        with redirect_stdout(sys.stderr):
+            module = _import(app)
+    except Exception as error:  # the boundary around an app's code
+        if isinstance(error, FileNotFoundError) and not Path(app).exists():
+            raise UsageError(f"There is no file {app!r}. Check --app, or make a project: perdure init") from None
+        if isinstance(error, ModuleNotFoundError) and f"{app}.".startswith(f"{error.name}."):
+            raise UsageError(f"There is no file or module {app!r}. Check --app.") from None
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
+        where = f" at {os.path.relpath(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+        raise UsageError(f"{app} failed to load{where}: {describe(error)['message']}") from None
+    # type(), because isinstance would wake lazy proxies.
+    found = [value for value in vars(module).values() if issubclass(type(value), Agent | Workflow)]
+    if not found:
+        raise UsageError(f"{app} has no top-level agent or workflow. Define one, as in: helper = Agent('helper')")
+    Runtime(found)  # refuses two of one name
+    return {program.name: program for program in found}
+
+
+def _import(app: str) -> ModuleType:
+    sys.path.insert(0, os.getcwd())
+    path = Path(app).absolute()
+    if not app.endswith(".py"):
+        return import_module(app.rstrip("/").replace("/", "."))
+    name = path.stem
+    while (path.parent / "__init__.py").is_file():  # inside a package, relative imports must work
+        path = path.parent
+        name = f"{path.name}.{name}"
+    sys.path.insert(0, str(path.parent))
+    if name in sys.modules:
+        name = f"_app_{path.stem}"
+    spec = spec_from_file_location(name, Path(app).absolute())
+    assert spec and spec.loader
+    module = sys.modules[name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def pick_model(wanted: str | models.Model | None) -> str:
+    """Settle on a model, say which, and fetch it if it is local."""
+    model = models.resolve(wanted := wanted or models.detect())
+    note(f"Model: {model.name}")
+    if wanted == "local:":
+        note("It is tiny, and often wrong. For real work, set a provider's key or pass --model.")
+    if prepare := getattr(model, "prepare", None):
+        prepare()  # here, where its progress bars have the terminal to themselves
+    return model.name
+
+
+@dataclass(frozen=True)
+class Door:
+    """An open runtime that executes only the runs that this command starts or adopts."""
+
+    runtime: Runtime
+    found: dict[str, Found]
+    app: str | None
+    database: str | None
+
+    def get(self, run_id: str) -> Run:
+        runtime = self.runtime
+        if run_id == "last":
+            if not (newest := runtime.sync(runtime.runs(limit=1))):
+                raise UsageError("This database has no runs. Start one with: perdure run PROMPT")
+            run_id = newest[0].id
+        return runtime.sync(runtime.get(run_id))
+
+    def choose(self, name: str | None) -> Found:
+        """The named program, or else the only one that no other starts."""
+        found = self.found or {BUILT_IN.name: BUILT_IN}
+        started = {as_program(p).name for f in found.values() for p in getattr(as_program(f), "related", tuple)()}
+        fitting = [key for key in found if key == name or (name is None and key not in started)]
+        if len(fitting) != 1:
+            if not self.app:
+                raise UsageError(f"Say where {name!r} is defined, with --app.")
+            raise UsageError(f"Choose one of {self.app}'s programs with --agent: {', '.join(found)}.")
+        return found[fitting[0]]
+
+    def prepare_model(self, name: str, override: str | None) -> str | None:
+        """Get a program's model ready. Returns what its run must store to keep that model in any process."""
+        program = self.found.get(name, BUILT_IN)
+        os.environ["PERDURE_MODEL"] = override or models.detect()  # for children that name none
+        if isinstance(program, Agent):
+            picked = pick_model(override or program.model)
+            return override or (None if program.model else picked)
+        if override or any(isinstance(other, Agent) and not other.model for other in self.found.values()):
+            pick_model(override)
+        return override
+
+    def command(self, *words: str, needs_app: bool = False) -> str:
+        """A command line that reaches the same app and database as this one."""
+        app = "APP" if needs_app else self.app
+        flags = (["--app", app] if app else []) + (["--database", mask_secrets(self.database)] if self.database else [])
+        return shlex.join(["perdure", *words, *flags])
+
+    def stranded(self, run: Run) -> str | None:
+        """Advice, if neither this command nor a live worker can execute a run."""
+        runtime = self.runtime
+        if run.program in runtime.programs or served(runtime, run.program, runtime.sync(run.info()).queue):
+            return None
+        finish = self.command("runs", "watch", run.root, needs_app=True)
+        return f"No live worker has the program {run.program!r}. Execute it here with: {finish}"
+
+
+def served(runtime: Runtime, program: str, queue: str) -> bool:
+    workers = runtime.sync(runtime.workers())
+    return any(program in worker.programs and queue in (worker.queues or [queue]) for worker in workers)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage(), "red")
+
+
+@contextmanager
+def opened(database: str | None, app: str | None = None) -> Iterator[Door]:
+    """The runtime works on a thread of its own, so a prompt or a slow terminal never holds up a run."""
+    found = load(app) if app else {}
+    # The engine's warnings repeat, with tracebacks, what the view says in a line and `runs show` in full.
+    logging.getLogger("perdure").addHandler(_Notes(logging.ERROR))
+    programs = ({BUILT_IN.name: BUILT_IN} | found).values()
+    runtime = Runtime(programs, database=database, limits=LIMITS, own_runs_only=True)
+    with redirect_stdout(sys.stderr), runtime:  # what a tool prints is not the command's result
+        yield Door(runtime, found, app, database)

@@ -1,0 +1,128 @@
+"""`doctor` and `migrate`: is this setup sound? Neither calls a model, and neither prints a secret."""
+
+import os
+import platform
+import re
+import sqlite3
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import click
+
+from perdure import Agent, PerdureError, UsageError, models
+from perdure.cli.apps import app_option, database_option, json_option, load, model_option, opened, served
+from perdure.cli.terminal import count, say, write_json
+from perdure.core.errors import missing_extra
+from perdure.core.failures import mask_secrets
+from perdure.store.database import database_url
+from perdure.store.schema import FORMAT
+
+_MARKS = {"ok": ("✓", "green"), "warning": ("!", "yellow"), "problem": ("✗", "red")}
+
+
+class Finding(NamedTuple):
+    status: Literal["ok", "warning", "problem"]
+    detail: str
+
+
+@click.command()
+@database_option
+@json_option
+def migrate(database: str | None, as_json: bool) -> None:
+    """Create the database, or bring it up to this release's format."""
+    url = mask_secrets(database_url(database))
+    with opened(database):
+        write_json({"database": url, "format": FORMAT}) if as_json else say(f"{url} is up to date (format {FORMAT}).")
+
+
+@click.command()
+@app_option
+@model_option
+@database_option
+@json_option
+def doctor(app: str | None, model: str | None, database: str | None, as_json: bool) -> None:
+    """Check this setup, and say how to fix it. Exits with 1 if there is a problem."""
+    checks: dict[str, Callable[[], Iterator[Finding]]] = {
+        "python": _python,
+        "database": lambda: _database(database),
+        "model": lambda: _models(app, model),
+        "extras": _extras,
+    }
+    findings = []
+    for name, check in checks.items():
+        try:
+            for finding in check():
+                findings.append((name, finding))
+        except (PerdureError, sqlite3.Error) as error:
+            findings.append((name, Finding("problem", str(error))))
+    if as_json:
+        write_json([{"check": name, "status": f.status, "detail": mask_secrets(f.detail)} for name, f in findings])
+    else:
+        for name, (status, detail) in findings:
+            say(f"{_MARKS[status][0]} {name:<9} {mask_secrets(detail)}", _MARKS[status][1])
+    sys.exit(int(any(finding.status == "problem" for _, finding in findings)))
+
+
+def _python() -> Iterator[Finding]:
+    versions = f"Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}"
+    with opened("memory:"):  # refuses a SQLite that is too old
+        yield Finding("ok", f"Perdure {metadata.version('perdure')}, {versions}")
+
+
+def _database(database: str | None) -> Iterator[Finding]:
+    url = database_url(database)
+    path = Path(url.removeprefix("sqlite:///")).expanduser().absolute()
+    if url.startswith("sqlite:///") and not os.path.exists(path):
+        folder = next(parent for parent in path.parents if os.path.exists(parent))
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise UsageError(f"{url} cannot be created in {folder}. Set PERDURE_DATABASE_URL to another path.")
+        yield Finding("ok", f"{url} does not exist yet. The first run creates it.")
+        return
+    if url == "memory:":
+        yield Finding("warning", "memory: loses every run with its process. Use a URL such as sqlite:///agents.db.")
+        return
+    with opened(database) as door:
+        runtime = door.runtime
+        yield Finding("ok", f"{url}, format {FORMAT}, {count(len(runtime.sync(runtime.workers())), 'live worker')}")
+        queued = runtime.sync(runtime.runs(status="queued", limit=10_000))
+        for (program, queue), number in Counter((info.program, info.queue) for info in queued).items():
+            if not served(runtime, program, queue):
+                newest = next(info.id for info in queued if (info.program, info.queue) == (program, queue))
+                fix = door.command("runs", "watch", newest, needs_app=program not in runtime.programs)
+                problem = f"No live worker takes {count(number, 'queued run')} of {program!r} (queue {queue!r})."
+                yield Finding("warning", f"{problem} Start one, or execute the newest here: {fix}")
+
+
+def _models(app: str | None, override: str | None) -> Iterator[Finding]:
+    agents = [found for found in load(app).values() if isinstance(found, Agent)] if app else []
+    for wanted in dict.fromkeys([override] if override or not agents else [agent.model for agent in agents]):
+        named = wanted or models.detect()
+        model = models.resolve(named)
+        service = getattr(model, "service", None)
+        if model.name.startswith("local:") and not _installed("local"):
+            yield Finding("problem", f"{missing_extra(model.name, 'local')}. Or set a provider's key.")
+        elif named == "local:":
+            yield Finding("warning", f"{model.name} is tiny. For real work, set a provider's key or PERDURE_MODEL.")
+        elif not (isinstance(named, str) and service):
+            yield Finding("ok", model.name)
+        elif variable := next(filter(os.environ.get, service.key_variables), None):
+            yield Finding("ok", f"{model.name} at {service.url()}, with a key in {variable} (not tried)")
+        elif service.url() != service.base_url or service.url().startswith("http://"):
+            yield Finding("ok", f"{model.name} at {service.url()}, with no key (not tried)")
+        else:
+            yield Finding("problem", f"{model.name} has no key. Set {service.key_variables[0]}, here or in .env.")
+
+
+def _extras() -> Iterator[Finding]:
+    for extra in metadata.metadata("perdure").get_all("Provides-Extra") or ():
+        state = "is installed" if _installed(extra) else f"is not installed. For it: pip install 'perdure[{extra}]'"
+        yield Finding("ok", f"{extra} {state}")
+
+
+def _installed(extra: str) -> bool:
+    wanted = [line for line in metadata.requires("perdure") or () if re.search(rf"""extra == ['"]{extra}['"]""", line)]
+    return all(any(metadata.distributions(name=re.split(r"[^\w.-]", line)[0])) for line in wanted)

@@ -1,0 +1,308 @@
+"""`runs`: one command for each operation on stored runs.
+
+A command that lets a run move also executes it, if it has the run's program.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from typing import IO, Any, get_args
+
+import click
+
+from perdure import Conflict, Pending, Run, UsageError
+from perdure.cli.apps import Door, app_option, database_option, json_option, model_option, opened
+from perdure.cli.follow import follow, footer, info_json, operator, option_for, request_text, standstill, summary
+from perdure.cli.terminal import ask, count, err, local_time, money, note, say, table, write_json
+from perdure.cli.view import View
+from perdure.core.events import ENDED, Status
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+
+
+@click.group()
+def runs() -> None:
+    """Inspect, decide, steer, move and erase runs. RUN is a run's id, or `last` for the newest."""
+
+
+def _on_run(*, executes: bool) -> Callable[[Callable[..., None]], click.Command]:
+    """Make a command of a function that takes the open door and the run."""
+
+    def decorate(function: Callable[..., None]) -> click.Command:
+        @wraps(function)
+        def command(run: str, database: str | None, app: str | None = None, **options: Any) -> None:
+            with opened(database, app) as door:
+                function(door, door.get(run), **options)
+
+        made = runs.command()(click.argument("run")(command))
+        return database_option(json_option(app_option(made) if executes else made))
+
+    return decorate
+
+
+def _execute(door: Door, run: Run) -> bool:
+    """Adopt a run if this command has its program."""
+    if run.program not in door.runtime.programs or door.runtime.sync(run.status()) in ENDED:
+        return False
+    door.prepare_model(run.program, door.runtime.sync(run.journal())[0].data.get("model"))
+    door.runtime.adopt(run)
+    return True
+
+
+def _carry_on(door: Door, run: Run, done: str, as_json: bool) -> None:
+    run = door.get(run.root)
+    note(done, "")
+    if _execute(door, run):
+        sys.exit(follow(door, run, as_json=as_json))
+    _report(door, run, as_json)
+
+
+def _report(door: Door, run: Run, as_json: bool) -> None:
+    if advice := standstill(door, [run]):
+        note(advice, "yellow")
+    if as_json:
+        write_json(summary(door, run))
+
+
+def _request(door: Door, run: Run, kind: str, id: str | None) -> Pending:
+    """The open request with this id, or else the only one."""
+    found = [p for p in door.runtime.sync(run.pending()) if p.kind == kind and id in (None, p.id)]
+    if not found:
+        which = f" {id!r}" if id else ""
+        raise UsageError(f"Run {run.id} has no open {kind}{which}. See: {door.command('runs', 'show', run.id)}")
+    if len(found) > 1:
+        choices = "; ".join(f"{pending.id} for {request_text(pending)}" for pending in found)
+        raise UsageError(f"Several are open, so put one's id after the run's: {choices}")
+    return found[0]
+
+
+def _unended(door: Door, run: Run) -> Run:
+    if (status := door.runtime.sync(run.status())) in ENDED:
+        raise Conflict(f"Run {run.id} is already {status}. To go on from it, use `runs retry` or `runs fork`.")
+    return run
+
+
+@runs.command("list")
+@click.option("--status", type=click.Choice(get_args(Status)))
+@click.option("--agent", "program", metavar="NAME", help="Only this agent's or workflow's.")
+@click.option("--user")
+@click.option("--tenant")
+@click.option("--conversation", metavar="ID")
+@click.option("--before", metavar="RUN", help="Only those older than this run.")
+@click.option("--limit", type=click.IntRange(1, 100_000), default=20, show_default=True)
+@database_option
+@json_option
+def list_(database: str | None, as_json: bool, **filters: Any) -> None:
+    """List runs, newest first."""
+    with opened(database) as door:
+        found = door.runtime.sync(door.runtime.runs(**filters))
+    if as_json:
+        write_json([info_json(info) for info in found])
+    elif not found:
+        note("No runs.")
+    else:
+        rows = [
+            (i.id, i.program, i.status, local_time(i.created_at)[5:-3], f"{sum(i.usage[:2]):,}", _cost(i.usage.cost))
+            for i in found
+        ]
+        table(("run", "program", "status", "submitted", "tokens", "cost"), rows)
+
+
+def _cost(cost: float | None) -> str:
+    return "?" if cost is None else money(cost)
+
+
+@_on_run(executes=False)
+@click.option("--events", is_flag=True, help="List the journal's events, with the numbers that `fork --at` takes.")
+def show(door: Door, run: Run, events: bool, as_json: bool) -> None:
+    """Show all that a run has done, and what it waits for."""
+    sync, view = door.runtime.sync, View(run.id, record=True)
+    if as_json:
+        write_json(summary(door, run) | {"events": [event.to_json() for event in sync(run.journal())]})
+        return
+
+    def replay(member: Run) -> None:
+        for event in sync(member.journal()):
+            if events:
+                say(f"{event.seq:>4}  {local_time(event.time)}  {event.type}  {json.dumps(event.data)}")
+                continue
+            view.show(event)
+            if event.type == "child.started":
+                replay(door.get(event.data["run"]))
+
+    info = sync(run.info())
+    owner = "".join(f" · {k} {v}" for k in ("user", "tenant", "conversation", "parent") if (v := getattr(info, k)))
+    say(f"{info.program} · {info.status} · submitted {local_time(info.created_at)}{owner}\n", "bold")
+    replay(run)
+    say(footer(info), "dim")
+    _report(door, run, False)
+
+
+@_on_run(executes=True)
+def watch(door: Door, run: Run, as_json: bool) -> None:
+    """Follow a run, and execute it if nobody else does."""
+    held = door.runtime.sync(run.status()) == "running"
+    if _execute(door, run) and held:
+        note("Another process holds this run. If that has died, this one takes over when its lease runs out.")
+    sys.exit(follow(door, run, as_json=as_json, lines=True))
+
+
+@_on_run(executes=True)
+@click.argument("call", required=False)
+@click.option("--arguments", metavar="JSON", help="Run the call with these arguments instead.")
+@click.option("--reason")
+def approve(door: Door, run: Run, call: str | None, arguments: str | None, reason: str | None, as_json: bool) -> None:
+    """Let a tool call run. CALL is needed if several wait."""
+    pending, edited = _request(door, run, "approval", call), _json(arguments, "--arguments") if arguments else None
+    door.runtime.sync(run.approve(pending.id, arguments=edited, reason=reason, by=operator()))
+    _carry_on(door, run, f"Approved {pending.name}.", as_json)
+
+
+@_on_run(executes=True)
+@click.argument("call", required=False)
+@click.option("--reason", help="What the model is told.")
+def deny(door: Door, run: Run, call: str | None, reason: str | None, as_json: bool) -> None:
+    """Refuse a tool call. CALL is needed if several wait."""
+    pending = _request(door, run, "approval", call)
+    door.runtime.sync(run.deny(pending.id, reason, by=operator()))
+    _carry_on(door, run, f"Denied {pending.name}.", as_json)
+
+
+@_on_run(executes=True)
+@click.argument("words", metavar="[QUESTION] ANSWER", nargs=-1, required=True)
+def answer(door: Door, run: Run, words: tuple[str, ...], as_json: bool) -> None:
+    """Answer a question. Its id is needed if several wait."""
+    named = words[0].startswith("ask_")
+    if not words[named:]:
+        raise click.UsageError("Put the answer after the question's id.")
+    pending = _request(door, run, "question", words[0] if named else None)
+    door.runtime.sync(run.answer(pending.id, option_for(pending, " ".join(words[named:])), by=operator()))
+    _carry_on(door, run, "Answered.", as_json)
+
+
+@_on_run(executes=False)
+def cancel(door: Door, run: Run, as_json: bool) -> None:
+    """Stop a run and its children for good."""
+    door.runtime.sync(_unended(door, run).cancel())
+    note(f"Cancelled {run.id}.", "")
+    _report(door, run, as_json)
+
+
+@_on_run(executes=False)
+def pause(door: Door, run: Run, as_json: bool) -> None:
+    """Hold a run once its calls in flight have finished."""
+    door.runtime.sync(_unended(door, run).pause())
+    note(f"Paused {run.id}.", "")
+    _report(door, run, as_json)
+
+
+@_on_run(executes=True)
+def resume(door: Door, run: Run, as_json: bool) -> None:
+    """Go on with a run that was paused or left unfinished."""
+    door.runtime.sync(_unended(door, run).resume())
+    _carry_on(door, run, f"Resumed {run.id}.", as_json)
+
+
+def _succeed(door: Door, run: Run, make: Callable[[], Any], model: str | None, as_json: bool) -> None:
+    known = run.program in door.runtime.programs
+    if known:  # first, because the runtime starts its own retries and forks at once
+        door.prepare_model(run.program, model or door.runtime.sync(run.journal())[0].data.get("model"))
+    new = door.runtime.sync(make())
+    note(f"The new run is {new.id}.", "")
+    if known:
+        sys.exit(follow(door, new, as_json=as_json, owned=True))
+    _report(door, new, as_json)
+
+
+@_on_run(executes=True)
+def retry(door: Door, run: Run, as_json: bool) -> None:
+    """Take over from a failed or cancelled run, repeating no finished work."""
+    _succeed(door, run, run.retry, None, as_json)
+
+
+@_on_run(executes=True)
+@click.option("--at", type=click.IntRange(1), metavar="SEQ", help="The last event to share. See `show --events`.")
+@click.option("--message", "-m", help="What to say next.")
+@model_option
+def fork(door: Door, run: Run, at: int | None, message: str | None, model: str | None, as_json: bool) -> None:
+    """Start a run that shares this one's past, then goes its own way."""
+    _succeed(door, run, lambda: run.fork(at, message=message, model=model), model, as_json)
+
+
+@runs.command()
+@click.argument("run_ids", metavar="RUN...", nargs=-1, required=True)
+@database_option
+def export(run_ids: tuple[str, ...], database: str | None) -> None:
+    """Write runs and their children to stdout, as JSON."""
+    with opened(database) as door:
+        write_json(door.runtime.sync(door.runtime.export(*(door.get(run_id).id for run_id in run_ids))))
+
+
+@runs.command("import")
+@click.argument("file", type=click.File("rb"))
+@database_option
+@json_option
+def import_(file: IO[bytes], database: str | None, as_json: bool) -> None:
+    """Add the runs of an export. Unfinished ones arrive paused."""
+    document = _json(file.read(), file.name)
+    with opened(database) as door:
+        added = [door.runtime.sync(run.info()) for run in door.runtime.sync(door.runtime.import_runs(document))]
+    if as_json:
+        write_json([info_json(info) for info in added])
+    else:
+        say("\n".join([f"Imported {count(len(added), 'run')}.", *(f"{info.id}  {info.status}" for info in added)]))
+
+
+@runs.command()
+@click.option("--older-than", "age", required=True, metavar="AGE", help="Such as 90m, 12h or 30d.")
+@yes_option
+@database_option
+@json_option
+def prune(age: str, yes: bool, database: str | None, as_json: bool) -> None:
+    """Erase runs that ended long ago, in whole conversations."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])", age)):
+        raise click.UsageError(f"--older-than takes a number and a unit (s, m, h, d or w), as in 30d, not {age!r}.")
+    _confirm(f"every run that has been over for {age}", yes)
+    with opened(database) as door:
+        _erased(door.runtime.sync(door.runtime.prune(float(match[1]) * _UNIT_SECONDS[match[2]])), as_json)
+
+
+@runs.command()
+@click.option("--user", help="All of this user's runs, or with --conversation its owner.")
+@click.option("--conversation", metavar="ID")
+@click.option("--tenant")
+@yes_option
+@database_option
+@json_option
+def erase(yes: bool, database: str | None, as_json: bool, **whose: str | None) -> None:
+    """Erase a conversation, or all that belongs to a user."""
+    if not (whose["user"] or whose["conversation"]):
+        raise click.UsageError("Say what to erase, with --user or --conversation.")
+    _confirm(f"every run of {', '.join(f'{key} {value!r}' for key, value in whose.items() if value)}", yes)
+    with opened(database) as door:
+        _erased(door.runtime.sync(door.runtime.erase(**whose)), as_json)
+
+
+def _confirm(what: str, yes: bool) -> None:
+    if yes:
+        return
+    note(f"This erases {what}, and cannot be undone.", "yellow")
+    with suppress(EOFError):
+        if sys.stdin.isatty() and err.is_terminal and ask("Erase? [y/N] ").lower() in ("y", "yes"):
+            return
+    raise UsageError("Nothing was erased. To go ahead, pass --yes.")
+
+
+def _erased(number: int, as_json: bool) -> None:
+    write_json({"erased": number}) if as_json else say(f"Erased {count(number, 'run')}.")
+
+
+def _json(text: str | bytes, source: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{source} is not JSON: {error}.") from None

@@ -1,0 +1,95 @@
+"""`run` and `chat`: the commands that start runs."""
+
+import json
+import sys
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from perdure import Agent, UsageError
+from perdure.cli.apps import app_option, database_option, json_option, model_option, opened
+from perdure.cli.follow import UNFINISHED, follow
+from perdure.cli.terminal import ask, note
+from perdure.core.events import ENDED
+from perdure.core.ids import new_id
+
+agent_option = click.option("--agent", metavar="NAME", help="Which of the app's agents or workflows.")
+conversation_option = click.option("--conversation", "-c", metavar="ID", help="Start or continue this conversation.")
+
+
+@click.command()
+@click.argument("words", metavar="PROMPT", nargs=-1)
+@app_option
+@agent_option
+@model_option
+@conversation_option
+@database_option
+@json_option
+def run(
+    words: tuple[str, ...],
+    app: str | None,
+    agent: str | None,
+    model: str | None,
+    conversation: str | None,
+    database: str | None,
+    as_json: bool,
+) -> None:
+    """Give an agent one PROMPT, or a workflow its input. A - stands for standard input.
+
+    Exits with 0 if the run completed, 1 if it failed, 3 if it was left waiting, and 4 if it was cancelled.
+    """
+    try:
+        prompt = " ".join(sys.stdin.buffer.read().decode("utf-8-sig").rstrip() if w == "-" else w for w in words)
+    except UnicodeDecodeError:
+        raise UsageError("Standard input is not UTF-8 text. Convert it to UTF-8.") from None
+    with opened(database, app) as door:
+        program = door.choose(agent)
+        input: Any = prompt or None
+        if isinstance(program, Agent):
+            if not prompt.strip():
+                raise click.UsageError("Give a PROMPT, or - to read it from standard input.")
+        elif prompt.lstrip().startswith(("{", "[")):
+            with suppress(ValueError):
+                input = json.loads(prompt)
+        model = door.prepare_model(program.name, model)
+        started = door.runtime.submit_sync(program, input, model=model, conversation=conversation, on_busy="reject")
+        sys.exit(follow(door, started, as_json=as_json, owned=True))
+
+
+@click.command()
+@app_option
+@agent_option
+@model_option
+@conversation_option
+@database_option
+@json_option
+def chat(
+    app: str | None, agent: str | None, model: str | None, conversation: str | None, database: str | None, as_json: bool
+) -> None:
+    """Hold a conversation, a line for each message. Ctrl-C cancels a reply; Ctrl-D or /exit leaves."""
+    with suppress(ImportError):
+        import readline  # noqa: F401 - importing it gives `input` editing and history
+
+    with opened(database, app) as door:
+        runtime, program = door.runtime, door.choose(agent)
+        model = door.prepare_model(program.name, model)
+        conversation, code = conversation or new_id("conv"), 0
+        note(f"Talking to {program.name}. Ctrl-C cancels a reply; Ctrl-D or /exit leaves.")
+        for info in reversed(runtime.sync(runtime.runs(conversation=conversation))):
+            if info.status not in ENDED and not (info.user or info.tenant):  # the next turn would queue behind it
+                unfinished = door.get(info.id)
+                runtime.adopt(unfinished)
+                code = follow(door, unfinished, as_json=as_json, owned=True)
+        while code != UNFINISHED:
+            try:
+                if (message := ask("> ")) in ("/exit", "/quit"):
+                    break
+            except (EOFError, KeyboardInterrupt):
+                break
+            if message:
+                turn = runtime.submit_sync(program, message, model=model, conversation=conversation, on_busy="reject")
+                code = follow(door, turn, as_json=as_json, owned=True)
+        which = ["--agent", agent] if agent else []
+        note(f"To continue: {door.command('chat', '--conversation', conversation, *which)}")
+        sys.exit(code if code == UNFINISHED or not sys.stdin.isatty() else 0)
