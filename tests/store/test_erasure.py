@@ -1,0 +1,156 @@
+"""Erasing and pruning take all that they should and nothing that a live run rests on."""
+
+import asyncio
+from datetime import timedelta
+
+import pytest
+
+from perdure import Agent, Context, NotFound, Runtime, UsageError, workflow
+from perdure.testing import Clock, ScriptedModel, call
+from tests.world import Gate, children, collect, output, reaches, rounds, said
+
+parrot = Agent("parrot", model=ScriptedModel(respond=lambda request: "|".join(said(request))))
+
+
+@workflow
+async def waits(ctx: Context) -> str:
+    return await ctx.receive(timeout=timedelta(days=365))
+
+
+@workflow
+async def spawns(ctx: Context) -> str:
+    return (await ctx.spawn(waits)).id
+
+
+@workflow
+async def delegates(ctx: Context, text: str) -> str:
+    return await ctx.call(parrot, text)
+
+
+@pytest.fixture
+def clock():
+    with Clock() as clock:
+        yield clock
+
+
+@pytest.fixture
+async def runtime(database, clock):
+    async with Runtime([parrot, spawns, delegates], database=database) as runtime:
+        yield runtime
+
+
+async def finished(runtime, program, input=None, **options):
+    run = await runtime.submit(program, input, **options)
+    await output(run)
+    return run
+
+
+async def exist(runtime, *runs):
+    found = await asyncio.gather(*(runtime.get(run.id) for run in runs), return_exceptions=True)
+    return [not isinstance(run, NotFound) for run in found]
+
+
+async def test_erasing_a_conversation_takes_its_children_and_keys_and_leaves_the_bill(runtime):
+    mine = await finished(runtime, delegates, "secret", user="a", conversation="c", idempotency_key="k")
+    (child,) = await children(runtime, mine)
+    other_conversation = await finished(runtime, parrot, "hi", user="a", conversation="d")
+    other_user = await finished(runtime, parrot, "hi", user="b", conversation="c")
+    bill = await runtime.usage(user="a")
+
+    assert await runtime.erase(user="a", conversation="c") == 2
+    assert await exist(runtime, mine, child, other_conversation, other_user) == [False, False, True, True]
+    assert await runtime.usage(user="a") == bill
+    assert await output(await runtime.submit(parrot, "new", user="a", conversation="c", idempotency_key="k")) == "new"
+
+
+async def test_erasing_a_user_takes_their_name_off_the_bill_and_spares_their_namesake(runtime):
+    runs = [await finished(runtime, parrot, "hi", user="a", tenant="t", conversation=c) for c in ("c", None)]
+    await output(fork := await runs[0].fork(message="again"))
+    namesake = await finished(runtime, parrot, "hi", user="a", tenant="u")
+    bill = await runtime.usage(tenant="t")
+
+    assert await runtime.erase(user="a", tenant="t") == 3
+    assert await exist(runtime, *runs, fork, namesake) == [False, False, False, True]
+    assert await runtime.usage(tenant="t") == bill
+    assert (await runtime.usage(tenant="t", user="a")).calls == 0
+    with pytest.raises(UsageError):
+        await runtime.erase(tenant="u")
+
+
+async def test_a_fork_inherits_nothing_from_a_new_conversation_with_an_erased_id(runtime):
+    await finished(runtime, parrot, "old", conversation="c")
+    await output(fork := await (await finished(runtime, parrot, "kept", conversation="c")).fork())
+    await runtime.erase(conversation="c")
+    await finished(runtime, parrot, "unrelated", conversation="c")
+    assert await output(await runtime.submit(parrot, "next", conversation=fork.conversation)) == "kept|next"
+
+
+async def test_erasing_a_running_run_stops_it_and_its_readers_and_frees_its_slot(database):
+    gate = Gate()
+    agent = Agent(model=rounds(call("through")), tools=[gate.through])
+    async with Runtime([agent, parrot], database=database, concurrency=1) as runtime:
+        run = await runtime.submit(agent, "Go.", user="a", conversation="c")
+        reader = asyncio.create_task(collect(run.events()))
+        await gate.reached()
+        assert await runtime.erase(user="a") == 1
+        with pytest.raises(NotFound):
+            await reader
+        gate.open()
+        assert await output(await runtime.submit(parrot, "new", user="a", conversation="c")) == "new"
+        assert (await runtime.usage()).calls == 2
+    assert len(agent.model.requests) == 1
+
+
+async def test_pruning_takes_whole_conversations_and_families_and_leaves_the_bill(runtime, clock):
+    idle = await finished(runtime, parrot, "one", conversation="idle")
+    family = await finished(runtime, delegates, "one")
+    alive = await finished(runtime, parrot, "one", conversation="alive")
+    clock.advance(days=10)
+    recent = await finished(runtime, parrot, "two", conversation="alive")
+    bill = await runtime.usage()
+
+    assert await runtime.prune(timedelta(days=7)) == 3
+    assert await exist(runtime, idle, family, alive, recent) == [False, False, True, True]
+    assert await runtime.usage() == bill
+    assert await output(await runtime.submit(parrot, "three", conversation="alive")) == "one|two|three"
+
+
+@pytest.mark.parametrize("conversation", [None, "c"])
+async def test_pruning_spares_a_family_while_any_of_it_is_unfinished(runtime, clock, conversation):
+    parent = await finished(runtime, spawns, conversation=conversation)
+    (child,) = await children(runtime, parent)
+    await reaches(child, "waiting")
+    clock.advance(days=10)
+    assert await runtime.prune(timedelta(days=7)) == 0
+    await child.send("done")
+    await output(child)
+    clock.advance(days=10)
+    assert await runtime.prune(timedelta(days=7)) == 2
+
+
+async def test_pruning_spares_what_a_fork_rests_on(runtime, clock):
+    await finished(runtime, parrot, "one", conversation="c")
+    second = await finished(runtime, parrot, "two", conversation="c")
+    clock.advance(days=10)
+    await output(fork := await second.fork())
+    assert await runtime.prune(timedelta(days=7)) == 0
+    assert await output(await runtime.submit(parrot, "three", conversation=fork.conversation)) == "one|two|three"
+    clock.advance(days=10)
+    assert await runtime.prune(timedelta(days=7)) == 4
+
+
+async def test_a_fork_can_be_read_with_its_children_after_its_origin_is_pruned(runtime, clock):
+    origin = await finished(runtime, delegates, "one")
+    clock.advance(days=10)
+    await output(fork := await origin.fork())
+    assert await runtime.prune(timedelta(days=7)) == 2
+    assert (await collect(fork.events(children=True)))[-1].data["output"] == "one"
+
+
+async def test_pruning_goes_on_past_one_batch(runtime, clock):
+    await asyncio.gather(
+        *(finished(runtime, parrot, "hi", conversation=f"c{n}" if n % 2 else None) for n in range(450))
+    )
+    clock.advance(days=10)
+    assert await runtime.prune(timedelta(days=7)) == 450
+    assert await runtime.runs() == []

@@ -1,0 +1,99 @@
+"""While commits fail nothing starts and nothing is acknowledged. When they work again, runs go on."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+
+from perdure import Agent, Context, Runtime, StoreError, UsageError, workflow
+from perdure.store import schema
+from perdure.testing import ScriptedModel, call
+from tests.world import Gate, Tap, check_journal, data_of, output, rounds, until
+
+
+async def test_a_tool_does_not_start_during_an_outage_and_the_outage_is_no_crash(shared_database, monkeypatch):
+    gate, ran, refused, down = Gate(), [], [], []
+
+    @asynccontextmanager
+    async def around(operation):
+        if down:
+            refused.append(operation)
+            raise StoreError("The database is away.")
+        yield
+
+    async def pay() -> str:
+        ran.append(True)
+        return "paid"
+
+    async def slow_reply(request):
+        await gate.through()
+        return call(pay)
+
+    Tap.install(around, monkeypatch.setattr)
+    agent = Agent(model=ScriptedModel(slow_reply, "Paid."), tools=[pay])
+    options = {"database": shared_database, "lease_seconds": 1}
+    async with Runtime([agent], **options) as runtime, Runtime([agent], **options):
+        run = await runtime.submit(agent, "Go.")
+        await gate.reached()
+        down.append(True)
+        gate.open()
+        with pytest.raises(StoreError):
+            await runtime.submit(agent, "Not accepted.")
+        await asyncio.sleep(1.2)  # longer than the lease, which goes by real time
+        assert "append" in refused
+        assert ran == []
+        down.clear()
+        assert await output(run) == "Paid."
+        assert len(await data_of(run, "run.started")) == len(await runtime.runs()) == len(ran) == 1
+
+
+@pytest.mark.parametrize("operation", ["append", "release", "claim"])
+async def test_a_commit_whose_answer_is_lost_is_neither_doubled_nor_dropped(shared_database, monkeypatch, operation):
+    ran, commits = [], []
+
+    @asynccontextmanager
+    async def around(name):
+        yield
+        if name == operation:
+            commits.append(name)
+            if len(commits) % 2 and len(commits) < (2 if name == "claim" else 12):
+                raise StoreError("The connection was lost.")
+
+    async def pay() -> str:
+        ran.append(True)
+        return "paid"
+
+    Tap.install(around, monkeypatch.setattr)
+    child = Agent("child", model=rounds(call(pay)), tools=[pay])
+    root = Agent("root", model=rounds(call(child, input="Pay.")), tools=[child])
+    async with Runtime([root], database=shared_database, lease_seconds=1) as runtime:
+        run = await runtime.submit(root, "Go.")
+        assert (await output(run), ran) == ("paid", [True])
+        check_journal(await run.journal())
+        await until(lambda: commits)
+
+
+async def test_a_submit_that_its_caller_gives_up_on_is_stored_and_run_or_not_stored(shared_database):
+    @workflow
+    async def quick(ctx: Context) -> str:
+        return "done"
+
+    async with Runtime([quick], database=shared_database, lease_seconds=3600) as runtime:
+        for patience in range(1, 20):
+            submitting = asyncio.create_task(runtime.submit(quick))
+            for _ in range(patience):
+                await asyncio.sleep(0)
+            submitting.cancel()
+        await runtime.submit(quick)
+        assert {await output(await runtime.get(info.id)) for info in await runtime.runs()} == {"done"}
+
+
+async def test_a_database_in_a_newer_format_is_refused(shared_database, monkeypatch):
+    with monkeypatch.context() as next_release:
+        next_release.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, "CREATE TABLE perdure_future (id TEXT)"])
+        next_release.setattr(schema, "FORMAT", schema.FORMAT + 1)
+        async with Runtime(database=shared_database):
+            pass
+    with pytest.raises(UsageError, match="Upgrade Perdure"):
+        async with Runtime(database=shared_database):
+            pass
