@@ -11,7 +11,7 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
-from perdure import Conflict, Event, Pending, Run, RunInfo, Runtime
+from perdure import Conflict, Event, NotFound, Pending, Run, RunInfo, Runtime
 from perdure.cli.apps import Door
 from perdure.cli.terminal import ask, brief, call_text, complain, err, note, spent, write_json
 from perdure.cli.view import View
@@ -66,7 +66,8 @@ def follow(door: Door, run: Run, *, as_json: bool = False, owned: bool = False, 
                     elif lines:
                         write_json(event.to_json())
                     if event.type == "child.started":
-                        family[event.data["run"]] = door.get(event.data["run"])
+                        with suppress(NotFound):  # a fork's inherited child may have been erased
+                            family[event.data["run"]] = door.get(event.data["run"])
                     elif event.type in ENDINGS:
                         family.pop(event.run, None)
                 elif interactive and (pending := sync(run.pending())):

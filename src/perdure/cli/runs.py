@@ -13,7 +13,7 @@ from typing import IO, Any, get_args
 
 import click
 
-from perdure import Conflict, Pending, Run, UsageError
+from perdure import Conflict, NotFound, Pending, Run, UsageError
 from perdure.cli.apps import Door, app_option, database_option, json_option, model_option, opened
 from perdure.cli.follow import follow, footer, info_json, operator, option_for, request_text, standstill, summary
 from perdure.cli.terminal import ask, count, err, local_time, money, note, say, table, write_json
@@ -132,7 +132,8 @@ def show(door: Door, run: Run, events: bool, as_json: bool) -> None:
                 continue
             view.show(event)
             if event.type == "child.started":
-                replay(door.get(event.data["run"]))
+                with suppress(NotFound):  # a fork's inherited child may have been erased
+                    replay(door.get(event.data["run"]))
 
     info = sync(run.info())
     owner = "".join(f" · {k} {v}" for k in ("user", "tenant", "conversation", "parent") if (v := getattr(info, k)))
