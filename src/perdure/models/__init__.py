@@ -12,13 +12,27 @@ from perdure.models.services import SERVICES, Service
 from perdure.models.tokens import estimate_tokens
 
 if TYPE_CHECKING:
+    from perdure.models.anthropic import Anthropic
     from perdure.models.chat import OpenAIChat
+    from perdure.models.gemini import Gemini
+    from perdure.models.litellm import LiteLLM
+    from perdure.models.resilience import Breaker, Fallback, Throttle
+    from perdure.models.responses import OpenAIResponses
+    from perdure.models.text_tools import TextTools
 
 __all__ = [
+    "Anthropic",
+    "Breaker",
+    "Fallback",
+    "Gemini",
+    "LiteLLM",
     "Model",
     "OpenAIChat",
+    "OpenAIResponses",
     "Price",
     "Service",
+    "TextTools",
+    "Throttle",
     "check_allowed",
     "context_window",
     "detect",
@@ -28,7 +42,15 @@ __all__ = [
 ]
 
 _MODULES = {
+    "Anthropic": "anthropic",
+    "Breaker": "resilience",
+    "Fallback": "resilience",
+    "Gemini": "gemini",
+    "LiteLLM": "litellm",
     "OpenAIChat": "chat",
+    "OpenAIResponses": "responses",
+    "TextTools": "text_tools",
+    "Throttle": "resilience",
 }
 
 allowed: bool = True

@@ -1,6 +1,5 @@
 """OpenAI's Chat Completions, and the many services that speak nearly the same."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -11,6 +10,7 @@ from perdure.core.messages import Media, Message, Native, Text, Thinking, ToolCa
 from perdure.core.model import ModelRequest, ToolSpec
 from perdure.models.chat_reader import ChatReader
 from perdure.models.schema import asking_for, object_root, openai_strict
+from perdure.models.services import is_openai_model
 from perdure.models.wire import (
     Wire,
     encode,
@@ -81,8 +81,7 @@ def _profile(service: str, name: str) -> Profile:
         return replace(_PROFILES[service], cache_control=name.startswith("anthropic/"))
     if service in _PROFILES:
         return _PROFILES[service]
-    # Behind a base URL may be anything, and the model's name is the best sign of what.
-    if re.match(r"(ft:|openai/)?(gpt-(?!oss)|chatgpt|o\d)", name):
+    if is_openai_model(name):
         return _OPENAI
     if name.startswith("deepseek-"):
         return _PROFILES["deepseek"]

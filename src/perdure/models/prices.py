@@ -12,12 +12,20 @@ class Price(NamedTuple):
     output: float
     cache_read: float | None = None
     cache_write: float | None = None
+    per_call: float = 0
+    """Dollars for each call, on top."""
+    tiers: tuple[tuple[int, "Price"], ...] = ()
+    """In rising order: the price of a whole call whose input is above so many tokens."""
 
     def cost(self, usage: Usage) -> float:
+        """The cost of one call."""
+        for above, price in reversed(self.tiers):
+            if usage.input_tokens > above:
+                return price.cost(usage)
         read, written = usage.cache_read_tokens, usage.cache_write_tokens
         return (
             max(usage.input_tokens - read - written, 0) * self.input
             + read * (self.input if self.cache_read is None else self.cache_read)
             + written * (self.input if self.cache_write is None else self.cache_write)
             + usage.output_tokens * self.output
-        ) / 1e6
+        ) / 1e6 + self.per_call

@@ -1,6 +1,6 @@
 """JSON Schema as providers take it. A rewrite that would lose anything is not made."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from perdure.core.jsontext import dumps
@@ -71,6 +71,29 @@ def closed(schema: dict[str, Any], keywords: Collection[str], *, optional: bool 
 
 def _defaults_to_null(field: Any) -> bool:
     return isinstance(field, dict) and field.get("default", ...) is None and {"type": "null"} in field.get("anyOf", ())
+
+
+def subschemas(node: Any) -> Iterator[dict[str, Any]]:
+    """A schema and all that are nested in it."""
+    if isinstance(node, dict):
+        yield node
+        children = [node.get("items"), node.get("additionalProperties")]
+        children += [child for key in ("properties", "$defs") for child in node.get(key, {}).values()]
+        children += [child for key in ("anyOf", "oneOf", "allOf", "prefixItems") for child in node.get(key, ())]
+        for child in children:
+            yield from subschemas(child)
+
+
+def is_recursive(schema: dict[str, Any]) -> bool:
+    """Whether a definition leads back to itself. One that is merely used twice does not."""
+    uses = {
+        f"#/$defs/{name}": {node.get("$ref") for node in subschemas(definition)}
+        for name, definition in schema.get("$defs", {}).items()
+    }
+    while leaves := [name for name, used in uses.items() if not used & uses.keys()]:
+        for name in leaves:
+            del uses[name]
+    return bool(uses) or any(node.get("$ref") == "#" for node in subschemas(schema))
 
 
 def openai_strict(output: OutputSpec) -> Any:

@@ -7,8 +7,8 @@ import base64
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, lru_cache, partial
 from importlib import import_module
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
@@ -21,6 +21,7 @@ from perdure.core.messages import Media, Message, Native, Part, Text, Thinking, 
 from perdure.core.model import ModelRequest, OnDelta, Reply, Stop, ToolSpec
 from perdure.core.usage import Usage
 from perdure.models import check_allowed
+from perdure.models.catalog import Listing, listing
 from perdure.models.prices import Price
 from perdure.models.services import SERVICES, Service
 from perdure.models.tokens import estimate_tokens, request_tokens
@@ -107,6 +108,7 @@ class Wire(ABC):
         self._headers = dict(headers or {})
         self._price = price
         self._context_window = context_window
+        self._listing: Callable[[], Listing] = partial(listing, service.catalog, name)
         self._provider_tools = [encode(dict(tool)) for tool in provider_tools]
         self._entrance: tuple[str, str, str, dict[str, str]] | None = None
         self._cache_key = f"{type(self).__name__} {self.name}"
@@ -120,11 +122,11 @@ class Wire(ABC):
 
     @property
     def price(self) -> Price | None:
-        return self._price
+        return self._price or self._listing().price
 
     @property
     def context_window(self) -> int | None:
-        return self._context_window
+        return self._context_window or self._listing().context_window
 
     async def respond(self, request: ModelRequest) -> Reply:
         check_allowed(self.name)
@@ -142,9 +144,11 @@ class Wire(ABC):
         else:
             self._drop_repeated_ids(parts, body)
             if request.output:
-                _unfence(parts)
+                unfence(parts)
             message = Message("assistant", tuple(parts), self.name)
             return Reply(message, self._charge(usage, request, message), reader.stop)
+        if problem.code == "rate_limit" and self._can_never_fit(request, str(problem)):
+            problem = ModelError(str(problem), code="context_too_long")
         # Raised out here so that the original, which may quote a key, is not its context.
         raise self._explain(problem)
 
@@ -246,6 +250,12 @@ class Wire(ABC):
             return Usage(*usage[:-1], price.cost(usage))
         return usage
 
+    def _can_never_fit(self, request: ModelRequest, detail: str) -> bool:
+        """Gemini and Azure answer an oversized prompt with a rate limit, which no wait would lift."""
+        allowance = re.search(r"input_token_count, limit: ([1-9]\d*)", detail)
+        limit = int(allowance[1]) if allowance else self.context_window
+        return limit is not None and request_tokens(request) > 1.1 * limit
+
     def _explain(self, error: ModelError) -> ModelError:
         detail = str(error)
         secrets = [self._key(), *re.findall(r"(?<=[:=])[^:=@&/]+(?=@|&|$)", self.base_url)]
@@ -326,6 +336,10 @@ def _pattern(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern, re.ASCII)
 
 
+def stop_list(stop: str | Sequence[str]) -> list[str]:
+    return [stop] if isinstance(stop, str) else list(stop)
+
+
 def result_text(result: ToolResult) -> str:
     if result.text and not result.text.isspace():
         return result.text
@@ -344,7 +358,7 @@ def media_as_text(media: Media) -> str:
     return f"[{label} was attached, but this model cannot read it.]"
 
 
-def _unfence(parts: list[Part]) -> None:
+def unfence(parts: list[Part]) -> None:
     """Models that are asked for JSON in words often put it in a code fence all the same."""
     for part in parts:
         if type(part) is Text and (fence := re.fullmatch(r"\s*```(?:json)?(.*)```\s*", part.text, re.DOTALL)):

@@ -1,0 +1,163 @@
+"""Models that wrap other models: fallback chains, circuit breakers and caps. Their state is per process."""
+
+import asyncio
+from collections import deque
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass, replace
+from time import monotonic
+
+from perdure.core.errors import ModelError, UsageError
+from perdure.core.model import DeltaType, Model, ModelRequest, Reply
+from perdure.models import context_window, resolve
+from perdure.models.prices import Price
+
+_SLEEP_SECONDS = 2
+"""A longer wait for a rate cap is left to the run, which can park and free its worker."""
+
+
+class Wrapper:
+    """A model that stands for another one, with its name, price and window."""
+
+    def __init__(self, model: str | Model) -> None:
+        self.model = resolve(model)
+
+    @property
+    def name(self) -> str:
+        return self.model.name
+
+    @property
+    def base_url(self) -> str:
+        return getattr(self.model, "base_url", "")
+
+    @property
+    def price(self) -> Price | None:
+        return getattr(self.model, "price", None)
+
+    @property
+    def context_window(self) -> int | None:
+        return context_window(self.model)
+
+    async def respond(self, request: ModelRequest) -> Reply:
+        return await self.model.respond(replace(request, model=self.model))
+
+
+@dataclass(slots=True)
+class _Circuit:
+    failures: int = 0
+    open_until: float = 0
+
+
+_circuits: dict[tuple[str, str], _Circuit] = {}
+
+
+class Breaker(Wrapper):
+    """After `failures` outages in a row at a provider, refuses at once, but for one trial per cooldown.
+
+    All breakers of one provider and base URL share their count.
+    """
+
+    def __init__(self, model: str | Model, *, failures: int = 5, cooldown_seconds: float = 30) -> None:
+        super().__init__(model)
+        self.failures = failures
+        self.cooldown_seconds = cooldown_seconds
+
+    async def respond(self, request: ModelRequest) -> Reply:
+        provider = (self.name.partition(":")[0], self.base_url)
+        if (circuit := _circuits.get(provider)) and circuit.failures >= self.failures:
+            if (wait := circuit.open_until - monotonic()) > 0:
+                raise ModelError(
+                    f"{self.name}: its provider failed {circuit.failures} times in a row, "
+                    f"and is left alone for {wait:.0f} s more.",
+                    retry_after_seconds=wait,
+                )
+            circuit.open_until = monotonic() + self.cooldown_seconds  # Others wait while this one tries.
+        try:
+            reply = await super().respond(request)
+        except ModelError as error:
+            if error.code == "outage":
+                circuit = _circuits.setdefault(provider, _Circuit())
+                circuit.failures += 1
+                circuit.open_until = monotonic() + self.cooldown_seconds
+            else:
+                _circuits.pop(provider, None)
+            raise
+        _circuits.pop(provider, None)
+        return reply
+
+
+class Throttle(Wrapper):
+    """Caps the calls made through this object: `parallel` at once in each event loop, and `per_minute`."""
+
+    def __init__(self, model: str | Model, *, parallel: int | None = None, per_minute: int | None = None) -> None:
+        if any(cap is not None and cap < 1 for cap in (parallel, per_minute)):
+            raise UsageError("A Throttle's caps must be 1 or more. Leave one out to have no cap.")
+        super().__init__(model)
+        self.parallel = parallel
+        self.per_minute = per_minute
+        self._starts: deque[float] = deque(maxlen=per_minute)
+        self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
+
+    async def respond(self, request: ModelRequest) -> Reply:
+        async with self._slot():
+            if self.per_minute:
+                while len(self._starts) == self.per_minute and (wait := self._starts[0] + 60 - monotonic()) > 0:
+                    if wait > _SLEEP_SECONDS:
+                        message = f"{self.name} is at its cap of {self.per_minute} calls a minute."
+                        raise ModelError(message, code="rate_limit", retry_after_seconds=wait)
+                    await asyncio.sleep(wait)
+                self._starts.append(monotonic())
+            return await super().respond(request)
+
+    def _slot(self) -> AbstractAsyncContextManager[None]:
+        if not self.parallel:
+            return nullcontext()
+        loop = asyncio.get_running_loop()
+        if loop not in self._slots:
+            for closed in [other for other in list(self._slots) if other.is_closed()]:
+                self._slots.pop(closed, None)
+            self._slots[loop] = asyncio.Semaphore(self.parallel)
+        return self._slots[loop]
+
+
+class Fallback:
+    """Tries each model in turn, each behind a `Breaker`. A refusal is an answer, and is not passed on."""
+
+    def __init__(self, first: str | Model, *others: str | Model) -> None:
+        self.models = [model if isinstance(model, Breaker) else Breaker(model) for model in (first, *others)]
+
+    @property
+    def name(self) -> str:
+        return self.models[0].name
+
+    @property
+    def price(self) -> Price | None:
+        """The dearest, or None if any is unknown: a budget must hold whichever model answers."""
+        prices = [price for model in self.models if (price := model.price)]
+        return max(prices, key=lambda p: p.input + p.output) if len(prices) == len(self.models) else None
+
+    @property
+    def context_window(self) -> int | None:
+        return min(filter(None, map(context_window, self.models)), default=None)
+
+    async def respond(self, request: ModelRequest) -> Reply:
+        errors: list[ModelError] = []
+        shown = False
+
+        def on_delta(type: DeltaType, text: str) -> None:
+            nonlocal shown
+            shown = type != "text.reset"
+            request.on_delta(type, text)
+
+        for model in self.models:
+            if shown:
+                on_delta("text.reset", "")
+            try:
+                return await model.respond(replace(request, on_delta=on_delta))
+            except ModelError as error:
+                if error.code == "refused":
+                    raise
+                errors.append(error)
+        # The chain is worth another try as soon as any of its models is, or once the input is shorter.
+        best = min(errors, key=lambda e: (not e.retryable, e.code != "context_too_long", e.retry_after_seconds or 0))
+        best.args = (" ".join(map(str, errors)),)
+        raise best
