@@ -111,7 +111,8 @@ def fork_prefix(events: Sequence[Event], at: int) -> list[Event]:
         if any(call["call_id"] not in finished for call in calls_of(event)):
             work = work[:index]
             break
-    return [event for event in work if event.type not in _STARTS or event.key in finished]
+    # A cut-off step that may run only once stays cut off, unless the fork is from before it.
+    return [event for event in work if event.type not in _STARTS or event.key in finished or event.data.get("once")]
 
 
 _STARTS = frozenset({"step.started", "child.started"})

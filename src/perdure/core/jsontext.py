@@ -68,7 +68,7 @@ def _scrub(value: Any) -> Any:
         return clean(value)
     if isinstance(value, dict):
         return {_scrub(key): _scrub(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_scrub(item) for item in value]
     return value
 

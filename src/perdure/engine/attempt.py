@@ -203,7 +203,9 @@ class Attempt:
             raise UsageError("This context belongs to another run. Use the `ctx` that this function was given.")
         return branch
 
-    async def gather(self, starts: Sequence[Callable[[], Awaitable[Any]]], limit: int | None = None) -> list[Any]:
+    async def gather(
+        self, starts: Sequence[Callable[[], Awaitable[Any]]], limit: int | None = None, names: Sequence[str] = ()
+    ) -> list[Any]:
         """Run branches side by side, and return each one's result or `Raised`. None is cut off by another."""
         parent, results = self.branch(), list[Any](starts)
         turns, lanes = iter(range(len(starts))), min(len(starts), limit or len(starts))
@@ -212,7 +214,9 @@ class Attempt:
             nonlocal lanes
             try:
                 for index in turns:
-                    current.set(Branch(self, f"{parent.prefix}{index}/", asyncio.current_task()))
+                    current.set(
+                        Branch(self, f"{parent.prefix}{names[index] if names else index}/", asyncio.current_task())
+                    )
                     try:
                         results[index] = await starts[index]()
                     except FAILURES as error:

@@ -56,10 +56,10 @@ def new_child(attempt: "Attempt", key: str, name: str, queued: dict[str, Any], h
     return Submission(child, queued, claimant=attempt.worker.claimant if child.held else None)
 
 
-async def start_child(attempt: "Attempt", submission: Submission, scope: Scope | None = None) -> Event:
+async def start_child(attempt: "Attempt", submission: Submission, scope: Scope | None = None, **more: Any) -> Event:
     """Returns `child.started`. `scope` is for a held child that does not share its parent's."""
     child = submission.run
-    data = {"key": child.parent_key, "run": child.id, "program": child.program, "held": bool(child.held)}
+    data = {"key": child.parent_key, "run": child.id, "program": child.program, "held": bool(child.held), **more}
     started = attempt.record("child.started", data, partial(submissions.start_child, submission=submission))
     if child.held:
         await attempt.commit()

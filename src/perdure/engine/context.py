@@ -6,7 +6,8 @@ concurrent work happens to finish can never swap two results.
 
 import asyncio
 import uuid
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -81,6 +82,11 @@ class Context:
     @property
     def state(self) -> dict[str, Any]:
         """JSON that belongs to this run. Changes are stored when the tool or step that made them ends."""
+        branch = current.get()
+        if branch and branch.prefix and not (self.call_id or current_step.get()):
+            raise UsageError(
+                "Branches replay in another order, so inside ctx.gather or ctx.map, use ctx.state only in a step."
+            )
         return self.attempt.state.values
 
     @property
@@ -192,9 +198,11 @@ class Context:
     async def _spawn(self, key: str, program: Program | HasProgram | str, input: Any) -> Child:
         attempt = self.attempt
         name = await enlist(attempt, program)
-        started = attempt.journal.find("child.started", key) or await start_child(
-            attempt, new_child(attempt, key, name, {"input": attempt.scope.first_input(name, input)})
-        )
+        started, arguments = attempt.journal.find("child.started", key), steps.fingerprint([input])
+        steps.check_same(attempt, started, arguments, f"The call of {name!r}")
+        if not started:
+            child = new_child(attempt, key, name, {"input": attempt.scope.first_input(name, input)})
+            started = await start_child(attempt, child, arguments=arguments)
 
         async def output() -> Any:
             report = await child_report(attempt, started)
@@ -207,9 +215,17 @@ class Context:
         return Child(started.data["run"], output)
 
     async def gather(self, *branches: Awaitable[Any], return_exceptions: bool = False) -> list[Any]:
-        """Run coroutines side by side. If one fails, the others finish first, and the earliest listed is raised."""
+        """Run coroutines side by side. If one fails, the others finish first, and the earliest listed is raised.
+
+        The steps of a branch are keyed by its function's name, so a deploy can add and reorder branches.
+        """
+        seen = Counter[str]()
+        starts: dict[str, Callable[[], Awaitable[Any]]] = {}
+        for branch in branches:
+            seen[name := getattr(branch, "__name__", "")] += 1
+            starts[f"{name}#{seen[name]}"] = partial(_awaited, branch)
         try:
-            return await self._branch([partial(_awaited, branch) for branch in branches], return_exceptions)
+            return await self._branch(starts, return_exceptions)
         finally:
             for branch in branches:
                 if isinstance(branch, Coroutine):
@@ -220,16 +236,15 @@ class Context:
         self, function: Callable[[Any], Awaitable[T]], items: Iterable[Any], *, limit: int | None = None
     ) -> list[T]:
         """`gather` an async function over items, at most `limit` at a time."""
-        starts: list[Callable[[], Awaitable[T]]] = [partial(function, item) for item in items]
-        return await self._branch(starts, False, limit)
+        return await self._branch({str(n): partial(function, item) for n, item in enumerate(items)}, False, limit)
 
     async def _branch(
-        self, starts: Sequence[Callable[[], Awaitable[Any]]], return_exceptions: bool, limit: int | None = None
+        self, starts: Mapping[str, Callable[[], Awaitable[Any]]], return_exceptions: bool, limit: int | None = None
     ) -> list[Any]:
         self._key("gather", "")
         if limit is not None and limit < 1:
             raise UsageError(f"The limit must be at least 1, not {limit}.")
-        results = await self.attempt.gather(starts, limit)
+        results = await self.attempt.gather(list(starts.values()), limit, list(starts))
         errors = [result.error for result in results if isinstance(result, Raised)]
         if errors and not return_exceptions:
             raise steps.blame(errors[0], *(key for error in errors[1:] for key in steps.failed_keys(error)))

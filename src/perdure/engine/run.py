@@ -10,7 +10,7 @@ from typing import Any, Concatenate, Generic, Literal, ParamSpec
 
 from typing_extensions import TypeVar
 
-from perdure.core.errors import UsageError
+from perdure.core.errors import NotFound, UsageError
 from perdure.core.events import Event, Status
 from perdure.core.history import Transcript
 from perdure.core.ids import check_name
@@ -225,7 +225,7 @@ class Run:
         await self._write(lifecycle.send, self.id, self._scope.accept(self.program, message))
 
     async def cancel(self) -> None:
-        """Stop the run and its descendants. It needs no worker, and does nothing to a run that has ended."""
+        """Stop the run and its descendants. It needs no worker, and what has ended stays as it is."""
         await self._write(lifecycle.request_stop, self.id, "cancel")
 
     async def pause(self) -> None:
@@ -287,7 +287,8 @@ async def _family_batches(worker: Worker, root: str, after: int) -> AsyncGenerat
                         if event.type == "child.started":
                             pumps[child] = asyncio.create_task(pump(child, 0))
         except Exception as error:
-            await merged.put(error)
+            if run_id == root or not isinstance(error, NotFound):  # a fork names the children of its origin
+                await merged.put(error)
         if run_id == root:
             await merged.put([])
 

@@ -94,7 +94,7 @@ class Runtime:
         self.database, self.concurrency, self.queues = database, concurrency, queues
         self.own_runs_only, self.dispatch = own_runs_only, dispatch
         """These five can be changed until the runtime is opened."""
-        self._deps, self._limits = deps, limits or Limits()
+        self._deps, self.limits = deps, limits or Limits()
         self._lease_seconds = _setting(lease_seconds, "PERDURE_LEASE_SECONDS", 0.1, 86_400) or 15
         days = None if retention is None else clock.seconds_of(retention) / 86_400
         self._retention_days = _setting(days, "PERDURE_RETENTION_DAYS", 1e-6, 1e5)
@@ -107,7 +107,7 @@ class Runtime:
         url, queues = database_url(self.database), list(self.queues) if self.queues else None
         names = list(self.programs) if self.concurrency or self.dispatch else []
         claimant = Claimant(new_id("worker"), ENDLESS if url == "memory:" else self._lease_seconds, names, queues)
-        scope = Scope(self.programs, self._deps, self._limits, copy_context())
+        scope = Scope(self.programs, self._deps, self.limits, copy_context())
         worker = Worker(connect(url, self._lease_seconds), claimant, 0 if self.dispatch else self.concurrency, scope)
         worker.dispatch, worker.hints = self.dispatch, Hints.of(worker, url)
         if self.own_runs_only:
@@ -157,6 +157,10 @@ class Runtime:
 
     def __exit__(self, *_: object) -> None:
         block_on(self.__aexit__())
+
+    @property
+    def is_open(self) -> bool:
+        return self._opened is not None
 
     @property
     def _worker(self) -> Worker:

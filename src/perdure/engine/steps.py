@@ -48,17 +48,9 @@ async def run_step(
     once: bool = False,
 ) -> Any:
     journal, returns = attempt.journal, signature_of(function).returns
-    arguments = _fingerprint([*args, *(item for pair in sorted(kwargs.items()) for item in pair)])
+    arguments = fingerprint([*args, *(item for pair in sorted(kwargs.items()) for item in pair)])
     started = journal.find("step.started", key)
-    if started and started.data["arguments"] != arguments:
-        attempt.fail(
-            UsageError(
-                f"Step {name!r} was recorded with other arguments, so its result may not apply. Code between "
-                "steps must do the same on replay: get times, random values and outside data from steps.",
-                code="replay_diverged",
-            )
-        )
-        attempt.check()
+    check_same(attempt, started, arguments, f"Step {name!r}")
     ended = journal.find("step.completed", key) or journal.find("step.failed", key)
     if ended:
         attempt.state.restore(ended.seq)
@@ -71,7 +63,7 @@ async def run_step(
             check_result(returns, result, f"step {name!r}")
             return result
 
-        ended = await perform(attempt, {"key": key, "name": name}, work, arguments=arguments)
+        ended = await perform(attempt, {"key": key, "name": name}, work, arguments=arguments, once=once)
     if ended.type == "step.failed":
         failure = ended.data["error"]
         code = None if failure["code"] == "error" else failure["code"]
@@ -79,11 +71,26 @@ async def run_step(
     return validate(returns, ended.data["result"]) if returns else plain(ended.data["result"])
 
 
+def check_same(attempt: "Attempt", started: Event | None, arguments: str, what: str) -> None:
+    """Fail the run rather than give work the result of other work. Ids differ in a retry or a fork, by design."""
+    own = started and (started.seq or 0) > attempt.queued.get("inherited", 0)
+    if started and own and started.data["arguments"] != arguments:
+        attempt.fail(
+            UsageError(
+                f"{what} was recorded with other arguments, so its result may not apply. Code between steps must "
+                "do the same on replay: get times, random values and outside data from steps. Give new work a new key.",
+                code="replay_diverged",
+            )
+        )
+        attempt.check()
+
+
 async def perform(attempt: "Attempt", step: dict[str, Any], work: Callable[[], Any], **started: Any) -> Event:
     """Run async `work` between the events of a step, and return the last."""
     await attempt.enter()
     outer = current_step.set(step["key"])
     try:
+        attempt.state.save()  # so that the next difference is the step's own
         attempt.record("step.started", step | started)
         # This also commits the steps before it, so none is done again after this one has used its result.
         await attempt.commit()
@@ -101,7 +108,7 @@ async def perform(attempt: "Attempt", step: dict[str, Any], work: Callable[[], A
         attempt.leave()
 
 
-def _fingerprint(values: Sequence[Any]) -> str:
+def fingerprint(values: Sequence[Any]) -> str:
     def comparable(value: Any) -> Any:
         if isinstance(value, dict):
             return {str(key): comparable(item) for key, item in value.items()}

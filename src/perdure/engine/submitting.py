@@ -55,6 +55,9 @@ def new_run(scope: Scope, name: str, input: Any, options: RunOptions) -> tuple[R
         queued["metadata"] = scope.accept("", dict(metadata), "metadata")
     if history := options.get("history"):
         queued["history"] = history_to_json(history)
+        for part in (part for message in queued["history"] for part in message["parts"]):
+            if part["type"] in ("text", "tool_result"):
+                part["text"] = scope.accept(name, part["text"], "history")
     return RunRow(id, name, id, clock.now(), *owner(options.get("tenant"), options.get("user"))), queued
 
 

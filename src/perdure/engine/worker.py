@@ -6,6 +6,7 @@ Everything that it waits for comes from one query, `outlook`. Notices only say w
 import asyncio
 import logging
 import math
+import random
 import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
@@ -324,7 +325,8 @@ class Worker:
         def send(runs: list[RunRow]) -> None:
             assert self.dispatch
             try:
-                for run in runs:
+                # Shuffled, so that one which is always refused does not keep the same others back.
+                for run in runs if all(run.dispatches == 1 for run in runs) else random.sample(runs, len(runs)):
                     self.dispatch(run.id, run.queue)
             except Exception as error:  # the boundary: their timers hand them over again
                 log.warning("Runs could not be dispatched, and will be again: %s", describe(error)["message"])

@@ -22,6 +22,7 @@ from perdure.store.transaction import BATCH_ROWS, Contended, Notice, Transaction
 P = ParamSpec("P")
 T = TypeVar("T")
 DEFAULT_URL = "sqlite:///.perdure/perdure.db"
+_CLOSED = "This runtime is closed. Use it inside its `async with` block."
 _POLL_SECONDS = 0.02
 _CONTENDED_TRIES = 150
 
@@ -73,6 +74,7 @@ class MemoryDatabase:
     """A hop to a thread would cost more than the operation."""
 
     durable = False
+    _connection: SQLite | None = None
 
     def start(self, listener: Listener) -> None:
         self._connection, self._listener = SQLite(None), listener
@@ -82,6 +84,8 @@ class MemoryDatabase:
         self.start(listener)
 
     def run(self, op: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        if not self._connection:
+            raise UsageError(_CLOSED)
         result, tx = self._connection.transact(lambda tx: op(tx, *args, **kwargs), write=True)
         self._listener(tx.notice)
         return result
@@ -95,11 +99,12 @@ class MemoryDatabase:
         return self.run(leases.append, [write])[0]
 
     async def close(self) -> None:
-        self._connection.close()
+        self.__del__()
 
     def __del__(self) -> None:
-        with suppress(AttributeError):
+        if self._connection:
             self._connection.close()
+            self._connection = None
 
 
 @dataclass(slots=True)
@@ -126,7 +131,7 @@ class _Lane(threading.Thread):
 
     def post(self, work: Callable[[Transaction], Any] | leases.Write) -> asyncio.Future[Any]:
         if self._closed:
-            raise UsageError("This runtime is closed. Use it inside its `async with` block.")
+            raise UsageError(_CLOSED)
         job = _Job(work, asyncio.get_running_loop().create_future())
         self._jobs.put(job)
         return job.future

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from perdure.core.errors import Conflict
-from perdure.core.events import Entry, Event, loose_ends
+from perdure.core.events import Entry, Event, loose_ends, unknown_calls
 from perdure.core.jsontext import dumps
 from perdure.core.retry import Retry
 from perdure.store import drafts, outbox, rows
@@ -94,6 +94,8 @@ def end(tx: Transaction, run: RunRow, ending: Entry) -> list[Event]:
         draft, journal = drafts.read(tx, run.id, run.epoch), rows.journal(tx, run.id)
         entries, queued = loose_ends(journal, draft.text() if draft else ""), journal[0].data
         drafts.clear(tx, run.id)
+        if unknown_calls(journal) or any(event.data.get("in_doubt") for event in journal):
+            data = {**data, "in_doubt": True}
         if run.error_code and "retry" in queued:
             delay = Retry(**queued["retry"]).delay(run.error_code, queued.get("retries", 0))
             if delay is not None:
@@ -110,7 +112,10 @@ def end(tx: Transaction, run: RunRow, ending: Entry) -> list[Event]:
             request_stop(tx, run.id, "cancel")
     if run.parent:
         report: dict[str, Any] = {"key": run.parent_key, "run": run.id, "status": run.status, **data}
-        deliver(tx, rows.lock(tx, run.parent), ("child.completed", report))
+        parent = rows.lock(tx, run.parent)
+        if run.status != "completed" and parent.stop in _STOPPED:
+            report["closing"] = True  # it only went down with its parent, whose retry takes it up again
+        deliver(tx, parent, ("child.completed", report))
     else:
         outbox.post(tx, run, run.seq, type, error_code=run.error_code, will_retry=run.wake_at is not None)
     if run.turn is not None:

@@ -87,12 +87,14 @@ def _retry(tx: Transaction, failed: RunRow, new: str, root: str, parent: str | N
     events = rows.journal(tx, failed.id)
     prefix = retry_prefix(events)
     settled = {event.key for event in prefix if event.type == "child.completed"}
+    own_children = {child.id: child for child in rows.select(tx, "parent = ?", (failed.id,))}
     inherited: list[Entry] = []
     children: list[tuple[RunRow, str]] = []
     for event in prefix:
         data = event.data
         if event.type == "child.started" and event.key not in settled and not data.get("held"):
-            child = rows.get(tx, data["run"])
+            if not (child := own_children.get(data["run"])):
+                continue  # it belongs to the run that this one was forked from, so it starts afresh
             if child.status == "completed":  # it ended too late for its parent to hear
                 ending = rows.journal(tx, child.id, child.seq - 1)[0].data
                 report = {"key": event.key, "run": child.id, "status": child.status, **ending}
