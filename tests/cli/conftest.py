@@ -27,11 +27,13 @@ def lookup(ctx: Context, order: int) -> str:
     print("a tool printed")
     ctx.emit("progress", "half")
     enter(f"lookup {order}")
+    time.sleep(order // 100)
     return "delivered"
 
 @tool(approval=True)
 def refund(order: int, note: str = "") -> str:
     """Refund an order."""
+    print(note)
     enter(f"refund {order}")
     return "refunded"
 

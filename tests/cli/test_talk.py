@@ -89,3 +89,14 @@ def test_a_bad_app_is_named(perdure):
     (perdure.folder / "bad.py").write_text("\nimport missing_thing\n")
     assert "bad.py:2: ModuleNotFoundError" in perdure("run", "--app", "bad.py", "Hi", code=1)[1]
     assert "--agent: double, broken" in perdure("run", "--app", "flows.py", "Hi", code=1)[1]
+
+
+def test_a_second_ctrl_c_ends_a_tool_that_cannot_be_cancelled(perdure):
+    perdure.provider.add(calls(lookup={"order": 9_000}))
+    terminal = perdure.terminal("run", "--app", "shop.py", "Go")
+    terminal.expect("progress")
+    terminal.process.send_signal(signal.SIGINT)
+    terminal.expect("perdure runs retry")
+    terminal.expect("still running")
+    terminal.process.send_signal(signal.SIGINT)
+    assert terminal.finish() == -signal.SIGINT and b"Traceback" not in terminal.raw

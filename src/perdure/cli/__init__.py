@@ -1,5 +1,7 @@
 """The `perdure` command. A command's module loads only when that command is asked for."""
 
+import signal
+import threading
 from importlib import import_module
 from typing import Any
 
@@ -46,6 +48,19 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)
             ctx.exit(130)
+        finally:
+            _explain_a_slow_exit()
+
+
+def _explain_a_slow_exit() -> None:
+    """A sync tool's thread cannot be cancelled, and Python waits for it."""
+    if any(thread.name.startswith("perdure-call") for thread in threading.enumerate()):
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        timer = threading.Timer(
+            1, click.echo, ["A tool is still running. Wait for it, or press Ctrl-C."], {"err": True}
+        )
+        timer.daemon = True
+        timer.start()
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -56,5 +71,7 @@ def main() -> None:
 
     try:
         load_dotenv(".env", encoding="utf-8-sig")
+    except UnicodeEncodeError:
+        raise UsageError(".env holds characters that this locale lacks. Set PYTHONUTF8=1.") from None
     except ValueError:
         raise UsageError(".env is not UTF-8 text. Save it as UTF-8.") from None

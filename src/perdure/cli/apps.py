@@ -3,6 +3,7 @@
 import logging
 import os
 import shlex
+import signal
 import sys
 import traceback
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from typing import Any
 import click
 
 from perdure import Agent, Limits, Run, Runtime, UsageError, Workflow, models
-from perdure.cli.terminal import note
+from perdure.cli.terminal import note, printed
 from perdure.core.failures import describe, mask_secrets
 from perdure.engine.program import as_program
 
@@ -36,7 +37,7 @@ LIMITS = Limits(outage_seconds=20)
 def load(app: str) -> dict[str, Found]:
     """The top-level agents and workflows of a file or a module, by name."""
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(printed):
             module = _import(app)
     except Exception as error:  # the boundary around an app's code
         if isinstance(error, FileNotFoundError) and not Path(app).exists():
@@ -156,5 +157,6 @@ def opened(database: str | None, app: str | None = None) -> Iterator[Door]:
     logging.getLogger("perdure").addHandler(_Notes(logging.ERROR))
     programs = ({BUILT_IN.name: BUILT_IN} | found).values()
     runtime = Runtime(programs, database=database, limits=LIMITS, own_runs_only=True)
-    with redirect_stdout(sys.stderr), runtime:  # what a tool prints is not the command's result
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # unwinding hands the runs over
+    with redirect_stdout(printed), runtime:
         yield Door(runtime, found, app, database)

@@ -67,7 +67,7 @@ def _crash(runtime: Runtime, run: Run, url: str, quiet: bool) -> list[int]:
         view.line(f"\n> {PROMPT}\n", "bold")
         start("doomed")
         for event in stack.enter_context(closing(stream(runtime, run))):
-            if event and not quiet:
+            if not quiet:
                 view.show(event)
             if event and event.type == "tool.completed" and len(workers) == 1:
                 workers[0].kill()

@@ -3,7 +3,6 @@
 import asyncio
 import getpass
 import queue
-import signal
 import sys
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
@@ -55,15 +54,14 @@ def follow(door: Door, run: Run, *, as_json: bool = False, owned: bool = False, 
     view, sync = View(run.id), door.runtime.sync
     interactive = not as_json and sys.stdin.isatty() and err.is_terminal
     family, advice, code = {run.id: run}, None, None
-    earlier = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # unwinding hands the run over
     try:
         with view.animated(not as_json), closing(stream(door.runtime, run)) as events:
             for event in events:
+                if not as_json:
+                    view.show(event)
                 if event:
                     advice = None
-                    if not as_json:
-                        view.show(event)
-                    elif lines:
+                    if as_json and lines:
                         write_json(event.to_json())
                     if event.type == "child.started":
                         with suppress(NotFound):  # a fork's inherited child may have been erased
@@ -81,9 +79,7 @@ def follow(door: Door, run: Run, *, as_json: bool = False, owned: bool = False, 
                         break
     except KeyboardInterrupt:
         code = INTERRUPTED
-        _interrupt(door, run, owned)
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
+        _interrupt(door, run, None if as_json else view, owned)
 
     report = summary(door, run)
     if not as_json:
@@ -97,12 +93,13 @@ def follow(door: Door, run: Run, *, as_json: bool = False, owned: bool = False, 
     return code or {"completed": 0, "failed": FAILED, "cancelled": CANCELLED}.get(report["status"], UNFINISHED)
 
 
-def _interrupt(door: Door, run: Run, owned: bool) -> None:
+def _interrupt(door: Door, run: Run, view: View | None, owned: bool) -> None:
     if owned:
         door.runtime.sync(run.cancel())
         with closing(stream(door.runtime, run)) as events:
-            for _ in events:
-                pass
+            for event in events:
+                if view and event and event.run == run.id and "closing" in event.data:
+                    view.show(event)  # the text so far, and the calls that were cut off
         if door.runtime.sync(run.status()) == "cancelled":
             note(f"Cancelled. To go on from where it stopped: {door.command('runs', 'retry', run.id)}", "yellow")
     else:

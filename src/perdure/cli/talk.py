@@ -18,6 +18,11 @@ agent_option = click.option("--agent", metavar="NAME", help="Which of the app's 
 conversation_option = click.option("--conversation", "-c", metavar="ID", help="Start or continue this conversation.")
 
 
+def _read_input() -> str:
+    with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as file:
+        return file.read().rstrip()
+
+
 @click.command()
 @click.argument("words", metavar="PROMPT", nargs=-1)
 @app_option
@@ -40,7 +45,7 @@ def run(
     Exits with 0 if the run completed, 1 if it failed, 3 if it was left waiting, and 4 if it was cancelled.
     """
     try:
-        prompt = " ".join(sys.stdin.buffer.read().decode("utf-8-sig").rstrip() if w == "-" else w for w in words)
+        prompt = " ".join(_read_input() if word == "-" else word for word in words)
     except UnicodeDecodeError:
         raise UsageError("Standard input is not UTF-8 text. Convert it to UTF-8.") from None
     with opened(database, app) as door:

@@ -3,9 +3,11 @@
 Results go to stdout. Progress, prompts and advice go to stderr.
 """
 
+import io
 import json
 import re
 import sys
+import threading
 from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
 from datetime import datetime
@@ -16,11 +18,16 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from perdure import Usage
+from perdure.core.failures import mask_secrets
 from perdure.core.jsontext import as_text, dumps
 
 # Both hold their streams, because `sys.stdout` is pointed elsewhere while an app's code runs.
 out = Console(file=sys.stdout, markup=False, emoji=False, highlight=False)
 err = Console(file=sys.stderr, markup=False, emoji=False, highlight=False)
+if out.is_terminal and err.is_terminal:
+    err = out  # a live region is torn by text that passes its own console
+drawing = threading.RLock()
+"""Held while printing, because tools print from their own threads."""
 sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -32,15 +39,32 @@ def safe(text: str) -> str:
 
 
 def say(text: str = "", style: str = "", to: Console = out) -> None:
-    to.print(Text(safe(text), style), soft_wrap=True)
+    with drawing:
+        to.print(Text(safe(text), style), soft_wrap=True)
 
 
 def note(text: str = "", style: str = "dim") -> None:
     say(text, style, err)
 
 
+class _Printed(io.RawIOBase):
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return err.file.fileno()
+
+    def write(self, data: Any) -> int:
+        note(bytes(data).decode(errors="replace").removesuffix("\n"), "")
+        return len(data)
+
+
+printed = io.TextIOWrapper(io.BufferedWriter(_Printed()), "utf-8", "backslashreplace", line_buffering=True)
+"""Takes what an app prints, which is no part of a command's result and may quote anybody."""
+
+
 def complain(message: str) -> None:
-    note(f"Error: {' '.join(message.split())}", "red")
+    note(f"Error: {' '.join(mask_secrets(message).split())}", "red")
 
 
 def write(text: str) -> None:

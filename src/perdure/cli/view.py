@@ -6,8 +6,9 @@ reset leaves nothing behind, and a frame costs the same however long the answer 
 
 import json
 import re
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from datetime import UTC, datetime
 
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -18,9 +19,10 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from perdure import Event
-from perdure.cli.terminal import brief, call_text, err, local_time, markdown, note, out, safe, say, write
+from perdure.cli.terminal import brief, call_text, drawing, err, local_time, markdown, out, printed, safe, say, write
 from perdure.core.events import ENDINGS, calls_of
 
+_FRAME_SECONDS = 0.08
 _TAIL_CHARS = 4_000
 _FENCE = re.compile(r"^ {0,3}(?:```|~~~).*\n", re.MULTILINE)
 
@@ -55,7 +57,15 @@ class View:
         self._last_reply = ""
         self._drafts: dict[str, _Tail] = {}
         self._spinner = Spinner("dots", style="dim")
-        self._live = Live(self, console=self._console, transient=True, refresh_per_second=8)
+        self._live = Live(
+            self,
+            console=self._console,
+            transient=True,
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._next_frame_at = 0.0
 
     @contextmanager
     def animated(self, on: bool = True) -> Iterator[None]:
@@ -63,13 +73,15 @@ class View:
         was = self._live.is_started
         self._animate(on)
         try:
-            yield
+            with redirect_stderr(printed):
+                yield
         finally:
             self._animate(was)
 
     def _animate(self, on: bool) -> None:
         if self._console.is_terminal and not self._console.is_dumb_terminal:
-            self._live.start() if on else self._live.stop()
+            with drawing:
+                self._live.start() if on else self._live.stop()
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         text, thinking = self._drafts.get("text.delta"), self._drafts.get("thinking.delta")
@@ -79,7 +91,16 @@ class View:
             yield SegmentLines(lines[-max(console.height - 3, 1) if text else -4 :], new_lines=True)
         yield self._spinner
 
-    def show(self, event: Event) -> None:
+    def show(self, event: Event | None) -> None:
+        """None only moves the animation on."""
+        with drawing:
+            if event:
+                self._apply(event)
+            if self._live.is_started and time.monotonic() > self._next_frame_at:
+                self._live.refresh()
+                self._next_frame_at = time.monotonic() + _FRAME_SECONDS
+
+    def _apply(self, event: Event) -> None:
         own = event.run == self._root
         if own and event.type.endswith(".delta"):
             self._drafts.setdefault(event.type, _Tail()).add(event.data["text"])
@@ -99,8 +120,7 @@ class View:
             self.line(trace, "dim")
 
     def line(self, text: str, style: str = "dim") -> None:
-        # Text that is printed past the live region's own console would tear it.
-        say(text, style, self._console) if self._record or self._live.is_started else note(text, style)
+        say(text, style, out if self._record else err)
 
     def _reply(self, event: Event) -> None:
         self._calls |= {call["call_id"]: call["name"] for call in calls_of(event)}
