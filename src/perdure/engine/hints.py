@@ -59,7 +59,7 @@ class Hints:
         self._worker, self.carrier, self._connect = worker, carrier, connect
         self._link: Link | None = None
         self._changed: set[str] = set()
-        self._woke = False
+        self._woke = self._closing = False
         self._texts: list[tuple[str, str]] = []
         self._due, self._sent, self.tried = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._sent.set()
@@ -88,8 +88,11 @@ class Hints:
 
     async def drain(self) -> None:
         """A process that submits and exits must not take its hint with it."""
+        self._closing = True
+        self.tell(Notice({"*"}, woke=True))  # a commit is answered before it is told, so the last may be untold
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._sent.wait(), 0.5 if self._link else 0)
+            async with asyncio.timeout(0.5 if self._link else 0):
+                await self._sent.wait()
 
     async def poll(self) -> None:
         while True:
@@ -114,6 +117,8 @@ class Hints:
             finally:
                 self._link, self._texts = None, []
                 self.tried.set()
+            if self._closing:  # a link that fails as it is cancelled raises its error in place of the cancellation
+                return
             self._worker.poke()
             await asyncio.sleep(0.5)
 
@@ -138,7 +143,7 @@ class Hints:
                     break
 
     def _hear(self, payload: str | bytes) -> None:
-        with suppress(ValueError):
+        with suppress(ValueError, TypeError):  # other applications may use the channel
             match from_json(payload):
                 case ["hint", sender, woke, ids] if sender != self._worker.claimant.id:
                     self._worker.react(Notice(set(ids), woke=woke, anything="*" in ids))
@@ -205,7 +210,9 @@ class _RedisLink:
     async def open(cls, url: str) -> AsyncIterator[Link]:
         from redis.asyncio import Redis
 
-        async with Redis.from_url(url, socket_connect_timeout=2) as client, client.pubsub() as subscriber:
+        # With a socket timeout the client uses `wait_for`, which on Python 3.11 can swallow a cancellation.
+        client = Redis.from_url(url, socket_connect_timeout=2, socket_timeout=None)
+        async with client, client.pubsub() as subscriber:
             async with asyncio.timeout(5):
                 await subscriber.subscribe(_CHANNEL)
             yield cls(client, subscriber)

@@ -44,6 +44,8 @@ class Schedule:
 
         self.name, self.cron, self.program = check_name("schedule's name", name), cron, program
         self.input, self.options = input, options
+        if options.get("idempotency_key"):
+            raise UsageError(f"With an idempotency key, schedule {name!r} would only ever start one run. Drop the key.")
         try:
             self._zone = ZoneInfo(timezone)
         except (ZoneInfoNotFoundError, ValueError, OSError):
@@ -77,7 +79,7 @@ async def keep_schedule(worker: Worker, schedule: Schedule) -> None:
 async def keep_pruning(worker: Worker, prune: Callable[[], Awaitable[int]]) -> None:
     async def fire(due: float) -> None:
         if await worker.db.write(sweeps.fire, "retention", due, None):
-            await prune()
+            await persist(prune)
 
     last = await worker.db.write(sweeps.last_fired, "retention")
     worker.serve(_recur(worker.db, "retention", last, lambda last: last + 3_600, fire))
@@ -91,6 +93,7 @@ async def _recur(
         try:
             await persist(partial(fire, due))
         except Exception as error:  # the boundary: one occurrence must not end the schedule
+            await persist(partial(db.write, sweeps.fire, name, due, None))  # or the next runtime to open would fire it
             log.error("Schedule %r failed: %s", name, describe(error)["message"])
         last = max(due, await persist(partial(db.write, sweeps.last_fired, name)))
 
@@ -103,6 +106,7 @@ async def _sleep_until(timestamp: float) -> None:
         while (left := timestamp - clock.now()) > 0:
             moved.clear()
             with suppress(TimeoutError):
-                await asyncio.wait_for(moved.wait(), min(left, 60))  # the system's clock can be set too
+                async with asyncio.timeout(min(left, 60)):  # the system's clock can be set too
+                    await moved.wait()
     finally:
         clock.watchers.discard(watcher)

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import binascii
 import hmac
 import time
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from perdure.core import clock
 from perdure.core.errors import UsageError
 from perdure.core.jsontext import digest
 from perdure.engine.journal import log, persist
@@ -31,11 +31,16 @@ class Webhook:
     secret: str = field(repr=False)
 
     def __post_init__(self) -> None:
-        if urlsplit(self.url).scheme not in ("http", "https") or not urlsplit(self.url).hostname:
-            raise UsageError("A webhook's URL must begin with https:// or http://.")
+        try:
+            parts = urlsplit(self.url)
+            valid = parts.scheme in ("http", "https") and (parts.hostname or "").encode("idna") and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid:
+            raise UsageError("A webhook's URL must look like https://host/path.")
         try:
             long_enough = len(self._key()) >= 24
-        except (binascii.Error, ValueError):
+        except ValueError:
             long_enough = False
         if not long_enough:
             raise UsageError("A webhook's secret is 24 or more bytes in base64. Make one: openssl rand -base64 32")
@@ -63,12 +68,12 @@ async def deliver(db: Database, webhook: Webhook) -> None:
     """Send what is owed to one receiver, for ever. A slow receiver delays only its own."""
     import aiohttp
 
-    timeout, subscribed_at = aiohttp.ClientTimeout(_TIMEOUT_SECONDS), time.monotonic()
+    timeout, subscribed_at = aiohttp.ClientTimeout(_TIMEOUT_SECONDS), clock.now()
     async with aiohttp.ClientSession(timeout=timeout, trust_env=True, cookie_jar=aiohttp.DummyCookieJar()) as http:
         while True:
-            if time.monotonic() - subscribed_at > 3_600:
+            if clock.now() - subscribed_at > 3_600:
                 await persist(partial(db.write, outbox.subscribe, [webhook.id]))
-                subscribed_at = time.monotonic()
+                subscribed_at = clock.now()
             due: Sequence[outbox.Delivery] = ()
             if await persist(partial(db.read, outbox.any_due, [webhook.id])):
                 due = await persist(partial(db.write, outbox.take, webhook.id, _AT_ONCE, 2 * _TIMEOUT_SECONDS))
@@ -84,7 +89,7 @@ async def _send(db: Database, http: "aiohttp.ClientSession", webhook: Webhook, d
     try:
         async with http.post(webhook.url, data=delivery.body.encode(), headers=headers, allow_redirects=False) as reply:
             problem = None if 200 <= reply.status < 300 else f"status {reply.status}"
-    except (aiohttp.ClientError, OSError) as error:
+    except (aiohttp.ClientError, OSError, ValueError) as error:
         problem = type(error).__name__
     again_in = min(2.0 ** min(delivery.tries, 12), 3_600) if problem else None
     if problem:

@@ -34,7 +34,7 @@ def post(tx: Transaction, run: RunRow, seq: int, type: str, **details: Any) -> N
     body = dumps({"type": type, "timestamp": datetime.fromtimestamp(tx.time, UTC).isoformat(), "data": data})
     tx.run(
         """INSERT INTO perdure_outbox (receiver, id, body, tries, created_at, due_at)
-           SELECT id, ?, ?, 0, ?, ? FROM perdure_receivers WHERE seen_at > ?""",
+           SELECT id, ?, ?, 0, ?, ? FROM perdure_receivers WHERE seen_at > ? ON CONFLICT DO NOTHING""",
         (f"{run.id}_{seq}", body, tx.time, tx.time, tx.time - KEEP_SECONDS),
     )
 

@@ -5,9 +5,12 @@ one that does, or with the COMMIT, so most transactions take one round trip. Not
 plan that was made for a small table outlives it.
 """
 
+import math
+import re
 import select
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -38,10 +41,11 @@ _DEFAULTS = {
 
 
 def connection_options(url: str) -> dict[str, Any]:
-    try:
-        return _DEFAULTS | conninfo_to_dict(url) | {"client_encoding": "UTF8", "autocommit": True}
-    except psycopg.Error:  # its text quotes the URL, password and all
-        raise UsageError("The PostgreSQL URL is not valid. Percent-encode any special characters in it.") from None
+    # After a bare @ or / in a password, libpq takes part of it for the host: it would look that up, and quote it.
+    if not re.match(r"\w+://[^/@]*[/@][^?]*@", url):
+        with suppress(psycopg.Error):  # its text quotes the URL, password and all
+            return _DEFAULTS | conninfo_to_dict(url) | {"client_encoding": "UTF8", "autocommit": True}
+    raise UsageError("The PostgreSQL URL is not valid. Percent-encode any special characters in it.")
 
 
 @lru_cache(maxsize=512)
@@ -121,11 +125,15 @@ class Postgres:
     def __init__(self, url: str, lease_seconds: float) -> None:
         self._options = connection_options(url)
         # A worker that freezes inside a transaction must let go of its locks before its leases run out.
-        idle = f"SET LOCAL idle_in_transaction_session_timeout = {max(int(lease_seconds * 1000), 1000)}"
+        # The server is not idle while it sends a large result that nobody reads, so that takes a second limit.
+        limit = max(int(lease_seconds * 1000), 1000)
+        idle = f"SET LOCAL idle_in_transaction_session_timeout = {limit};SET LOCAL tcp_user_timeout = {limit}"
+        locks = f"SET LOCAL lock_timeout = {_LOCK_MILLISECONDS}"
         self._preludes = {
-            True: f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED;{idle};SET LOCAL lock_timeout = {_LOCK_MILLISECONDS}".encode(),
+            True: f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED;{idle};{locks}".encode(),
             False: f"SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;{idle}".encode(),
         }
+        self._clock_offset = -math.inf
         self._connect(0)
         if (encoding := self._connection.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
             self.close()
@@ -142,15 +150,18 @@ class Postgres:
                     raise _unavailable(error) from None
                 time.sleep(0.1)
         self._transformer = Transformer(self._connection)
-        self._clock_read_at = -_CLOCK_SECONDS - 1.0
+        self._clock_read_at = -math.inf
 
     def _now(self) -> float:
         """The server's clock, read now and then and carried forward, which saves a round trip."""
-        if time.monotonic() - self._clock_read_at > _CLOCK_SECONDS:
+        if (asked_at := time.monotonic()) - self._clock_read_at > _CLOCK_SECONDS:
             sql = "SELECT CAST(extract(epoch FROM clock_timestamp()) AS DOUBLE PRECISION)"
-            ((self._clock,),) = self._connection.execute(sql, prepare=False).fetchall()
-            self._clock_read_at = time.monotonic()
-        return float(self._clock + time.monotonic() - self._clock_read_at)
+            ((reading,),) = self._connection.execute(sql, prepare=False).fetchall()
+            # It was read somewhere in the round trip. Correcting only by what that proves keeps a slow answer
+            # from setting the time back, which would reorder the queue and shorten leases.
+            self._clock_offset = min(max(self._clock_offset, reading - time.monotonic()), reading - asked_at)
+            self._clock_read_at = asked_at
+        return time.monotonic() + self._clock_offset
 
     def _dropped(self) -> bool:
         """An idle connection has nothing to read, unless the server has said goodbye."""

@@ -1,0 +1,230 @@
+"""Who goes next, how many go at once, and what is tried again, with several runtimes on one database."""
+
+import asyncio
+from collections import Counter
+from datetime import timedelta
+
+import pytest
+
+from perdure import Abort, Context, Limits, Retry, RunFailed, Runtime, UsageError, workflow
+from tests.world import asked, output, reaches, until
+
+
+@pytest.fixture
+def order():
+    return []
+
+
+@pytest.fixture
+def note(order):
+    @workflow
+    async def note(ctx: Context, input) -> None:
+        order.append(input)
+
+    return note
+
+
+async def finish(runs):
+    return await asyncio.gather(*map(output, runs))
+
+
+async def test_each_queue_goes_to_its_workers_and_a_child_stays_in_its_parents(shared_database):
+    @workflow
+    async def where(ctx: Context, nested: bool) -> str:
+        return await ctx.call("where", False) if nested else ctx.deps
+
+    def serving(queue):
+        return Runtime([where], database=shared_database, queues=[queue], deps=lambda ctx: queue)
+
+    async with serving("default") as plain, serving("gpu"):
+        unserved = await plain.submit(where, False, queue="batch")
+        runs = [await plain.submit(where, True, queue=queue) for queue in ("gpu", "default") * 3]
+        assert await finish(runs) == ["gpu", "default"] * 3
+        assert await unserved.status() == "queued"
+        async with serving("batch"):
+            assert await output(unserved) == "batch"
+
+
+async def test_priority_comes_before_a_tenants_turn(shared_database, note, order):
+    async with Runtime([note], database=shared_database, concurrency=0) as client:
+        plan = [(priority, tenant) for priority in ("low", "normal", "high", "critical") for tenant in "aab"]
+        runs = [await client.submit(note, priority, priority=priority, tenant=tenant) for priority, tenant in plan]
+        async with Runtime([note], database=shared_database, concurrency=1):
+            await finish(runs)
+    assert order == [priority for priority, _ in reversed(plan)]
+
+
+@pytest.mark.parametrize("concurrency", [1, 16])
+async def test_a_busy_tenant_does_not_starve_the_others(shared_database, note, order, concurrency):
+    async with Runtime([note], database=shared_database, concurrency=0) as client:
+        runs = await asyncio.gather(*[client.submit(note, "busy", tenant="busy") for _ in range(40)])
+        runs += [await client.submit(note, tenant, tenant=tenant) for tenant in ("a", "z", None) * 2]
+        async with Runtime([note], database=shared_database, concurrency=concurrency):
+            await finish(runs)
+    assert Counter(order[:8]) == {"busy": 2, "a": 2, "z": 2, None: 2}
+
+
+async def test_a_delay_and_a_deadline_outlive_the_runtime_that_set_them(shared_database, note, order, clock):
+    async with Runtime([note], database=shared_database) as first:
+        delayed = await first.submit(note, "delayed", delay=timedelta(hours=1), timeout=60)
+        stranded = await first.submit(note, "stranded", delay=10, timeout=60, queue="unserved", retry=Retry())
+        await first.submit(note, "never", delay=7200)
+    async with Runtime([note], database=shared_database, queues=["default"]) as second:
+        clock.advance(3599)
+        with pytest.raises(RunFailed) as caught:
+            await output(await second.get(stranded.id))
+        assert (caught.value.code, order) == ("deadline", [])
+        clock.advance(2)
+        await output(await second.get(delayed.id))
+    assert order == ["delayed"]
+
+
+# Caps
+
+CAPS = {
+    "program": (Limits(runs_per_program={"held": 2}), {"program": "other"}),
+    "tenant": (Limits(runs_per_tenant=2), {"tenant": "other"}),
+    "user": (Limits(runs_per_user=2), {"user": "other"}),
+    "user of another tenant": (Limits(runs_per_user=2), {"tenant": "other"}),
+}
+
+
+@pytest.mark.parametrize("cap", CAPS)
+async def test_a_cap_holds_across_runtimes_and_lets_others_past(shared_database, gate, cap):
+    (limits, other), capped = CAPS[cap], {"program": "held", "tenant": "t", "user": "u"}
+    inside, counts = set(), []
+
+    async def body(ctx: Context, held: bool) -> None:
+        if held:
+            inside.add(ctx.run_id)
+            counts.append(len(inside))
+            await gate.through()
+            inside.remove(ctx.run_id)
+
+    programs = [workflow(name=name)(body) for name in ("held", "other")]
+    options = {"database": shared_database, "limits": limits, "concurrency": 3}
+    async with Runtime(programs, **options) as first, Runtime(programs, **options) as second:
+        runs = await asyncio.gather(*[runtime.submit(input=True, **capped) for runtime in (first, second) * 5])
+        await gate.reached(2)
+        await output(await first.submit(input=False, **capped | other))
+        assert Counter([await run.status() for run in runs]) == {"running": 2, "queued": 8}
+        gate.open()
+        await finish(runs)
+    assert (max(counts), len(counts)) == (2, 10)
+
+
+async def test_runs_that_wait_do_not_count_against_a_cap(database):
+    @workflow
+    async def nested(ctx: Context, depth: int) -> str:
+        return await (ctx.call("nested", depth - 1) if depth else ctx.ask("Well?"))
+
+    async with Runtime([nested], database=database, limits=Limits(runs_per_user=1)) as runtime:
+        runs = [await runtime.submit(nested, 2, user="u") for _ in range(2)]
+        for run, question in [(run, await asked(run)) for run in runs]:
+            await run.answer(question.id, "yes")
+        assert await finish(runs) == ["yes", "yes"]
+
+
+# Retries
+
+
+@pytest.fixture
+def broken():
+    """The code with which `flaky` fails for each input."""
+    return {}
+
+
+@pytest.fixture
+def flaky(order, broken):
+    @workflow
+    async def flaky(ctx: Context, input: str) -> str:
+        await ctx.step("charge", order.append, input)
+        if input in broken:
+            raise Abort("Not now.", code=broken[input])
+        return input
+
+    return flaky
+
+
+async def failures(runtime, count):
+    """Wait for this many failed runs, and give the time at which the last is to be retried."""
+
+    async def found():
+        failed = await runtime.runs(status="failed")
+        return len(failed) == count and failed
+
+    last = await runtime.get((await until(found))[0].id)
+    return (await last.journal())[-1].data.get("retry_at")
+
+
+async def test_a_policy_backs_off_retries_once_and_repeats_no_step(shared_database, flaky, broken, order, clock):
+    broken["a"] = "outage"
+    async with Runtime([flaky], database=shared_database) as first, Runtime([flaky], database=shared_database):
+        run = await first.submit(flaky, "a", retry=Retry(times=5, seconds=10))
+        for count, seconds in enumerate([10, 20, 40], 1):
+            assert await failures(first, count) == pytest.approx(clock.now().timestamp() + seconds, abs=0.001)
+            if count == 3:
+                broken.clear()
+            clock.advance(seconds + 0.001)
+        assert await output(run) == "a"
+        assert [info.status for info in await first.runs()] == ["completed", "failed", "failed", "failed"]
+    assert order == ["a"]
+
+
+@pytest.mark.parametrize(("code", "tries"), [("outage", 3), ("auth", 1)])
+async def test_a_policy_keeps_to_its_count_and_its_codes(database, flaky, broken, code, tries):
+    broken["a"] = code
+    async with Runtime([flaky], database=database) as runtime:
+        with pytest.raises(RunFailed) as caught:
+            await output(await runtime.submit(flaky, "a", retry=Retry(times=2, seconds=0)))
+        assert (caught.value.code, len(await runtime.runs())) == (code, tries)
+
+
+@pytest.mark.parametrize(("action", "statuses"), [("cancel", ["failed"]), ("retry", ["completed", "failed"])])
+async def test_a_person_can_overtake_a_policy(database, flaky, broken, clock, action, statuses):
+    broken["a"] = "outage"
+    async with Runtime([flaky], database=database) as runtime:
+        run = await runtime.submit(flaky, "a", retry=Retry(seconds=10), user="u")
+        await failures(runtime, 1)
+        broken.clear()
+        if retry := await getattr(run, action)():
+            await output(retry)
+        later = await runtime.submit(flaky, "later", delay=20)
+        clock.advance(30)
+        await output(later)
+        assert [info.status for info in await runtime.runs(user="u")] == statuses
+
+
+@pytest.mark.parametrize("options", [{"times": -1}, {"seconds": -1}, {"codes": "outage"}, {"seconds": float("nan")}])
+def test_a_bad_policy_is_refused(options):
+    with pytest.raises(UsageError):
+        Retry(**options)
+
+
+async def test_failed_runs_are_retried_in_bulk_by_code_and_only_once(shared_database, flaky, broken, order, clock):
+    broken.update(old="outage", a="outage", b="outage", theirs="outage", key="auth")
+    async with Runtime([flaky], database=shared_database) as first, Runtime(database=shared_database) as second:
+        await reaches(await first.submit(flaky, "old", tenant="t"), "failed")
+        clock.advance(60)
+        for input in "a", "b", "key", "fine", "theirs":
+            await first.submit(flaky, input, tenant="other" if input == "theirs" else "t")
+        await failures(first, 5)
+        broken.clear()
+        assert await first.retry_failed("outage", program="another") == []
+        since = clock.now() - timedelta(seconds=30)
+        both = await asyncio.gather(*[each.retry_failed("outage", tenant="t", since=since) for each in (first, second)])
+        assert sorted(await finish({run.id: run for runs in both for run in runs}.values())) == ["a", "b"]
+        assert await finish(await second.retry_failed("outage")) == ["old", "theirs"]
+        assert await first.retry_failed("outage") == []
+    assert set(Counter(order).values()) == {1}
+
+
+async def test_a_bulk_retry_keeps_turns_in_order_and_skips_a_conversation_that_moved_on(database, flaky, broken):
+    broken.update(first="outage", second="outage", stale="outage")
+    async with Runtime([flaky], database=database) as runtime:
+        for input, conversation in ("first", "c"), ("second", "c"), ("stale", "d"), ("fresh", "d"):
+            last = await runtime.submit(flaky, input, conversation=conversation)
+        await output(last)
+        await failures(runtime, 3)
+        broken.clear()
+        assert await finish(await runtime.retry_failed("outage")) == ["first", "second"]
