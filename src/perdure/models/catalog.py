@@ -29,9 +29,9 @@ class Listing(NamedTuple):
     def price(self) -> Price | None:
         if len(self.prices) > 1:
             now = datetime.datetime.now(datetime.UTC)
-            for when, price in reversed(self.prices):
-                if when is None or _applies(when, now):
-                    return price
+            for dated in reversed(self.prices):
+                if dated[0] is None or _applies(dated[0], now):
+                    return dated[1]
         return self.prices[0][1]
 
 
@@ -70,9 +70,9 @@ def _from_source(provider: str, name: str, *, borrow: bool = True) -> Iterator[A
     if not entries:
         raise ValueError("no entries")
     for entry in entries:
-        clause = re.split(r",\n {16}(?=\w)", entry[entry.index(" match=") + 7 :], maxsplit=1)[0]
+        fields = entry[: entry.index(",\n            ),")]
+        clause = re.split(r",\n {16}(?=\w)", fields[fields.index(" match=") + 7 :], maxsplit=1)[0]
         if _matches(eval(clause, {}, _Names()), name):
-            fields = entry[: entry.index("\n            ),")]
             yield eval(f"ModelInfo({fields})", {}, _Names())
     if borrow and (others := re.search(r"fallback_model_providers=\[([^]]*)", head)):
         for other in re.findall(r"'(.+?)'", others[1]):

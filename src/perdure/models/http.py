@@ -6,7 +6,7 @@ import os
 import ssl
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 from urllib.request import getproxies, proxy_bypass
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _CONNECT_SECONDS = 30
 _LINGER_SECONDS = 1
+_STALE_SECONDS = 0.5
 _ERROR_BYTES = 2**16
 
 
@@ -35,6 +36,7 @@ class _Client:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         self.routes: dict[str, dict[str, Any]] = {}
+        self._reached: set[str] = set()
         self.lifetime = self._live(loop)
 
     async def _live(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:
@@ -44,6 +46,22 @@ class _Client:
         finally:
             _clients.pop(loop, None)
             await self.session.close()
+
+    async def send(
+        self, url: str, route: dict[str, Any], headers: Mapping[str, str], body: bytes
+    ) -> aiohttp.ClientResponse:
+        # A redirect is never followed: it would carry the key and the conversation to another host.
+        send = partial(self.session.post, data=body, headers=headers, allow_redirects=False, **route)
+        began = monotonic()
+        try:
+            response = await send()
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+            # A server may have closed a kept connection just as it was reused, as llama.cpp does.
+            if url not in self._reached or monotonic() - began > _STALE_SECONDS:
+                raise
+            response = await send()
+        self._reached.add(url)
+        return response
 
     def abandon(self) -> None:
         """Let go without a warning, when the loop will not run again to close the session."""
@@ -138,11 +156,7 @@ async def post(url: str, headers: Mapping[str, str], body: bytes, reader: "Reade
     silence = _Silence(loop, silence_seconds)
     deadline = silence.deadline
     try:
-        # A redirect is never followed: it would carry the key and the conversation to another host.
-        async with (
-            deadline,
-            client.session.post(data=body, headers=headers, allow_redirects=False, **route) as response,
-        ):
+        async with deadline, await client.send(url, route, headers, body) as response:
             content = response.content
             if response.status >= 300:
                 raise await _refusal(response)

@@ -63,6 +63,9 @@ def closed(schema: dict[str, Any], keywords: Collection[str], *, optional: bool 
             node["anyOf"] = [rewrite(child) for child in node["anyOf"]]
         return node
 
+    if "$ref" in schema:  # Pydantic writes a recursive model so, but the root must be an object itself.
+        definitions = schema.get("$defs", {})
+        schema = {**definitions.get(schema["$ref"].removeprefix("#/$defs/"), {}), "$defs": definitions}
     try:
         return rewrite(schema) if "properties" in schema else None
     except _Lossy:

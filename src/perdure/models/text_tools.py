@@ -100,7 +100,10 @@ class _Stream:
                 self._forward(type, text)
         else:
             self._held += text
-            if ":" in text and (label := _answer_label(self._held)):
+            # Two more characters show whether the label ends in bold marks.
+            if ":" in self._held[-len(text) - 2 : -2] and _answer_label(self._held[:-2]):
+                label = _answer_label(self._held)
+                assert label
                 self.finish(_parse(self._held)[0], "")
                 self._answering = True
                 self.on_delta(type, self._held[label.end() :])
