@@ -82,7 +82,7 @@ def install():
 def provider():
     """Start the mock, and give an environment in which every SDK finds it, and no real key or proxy."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([PYTHON, HERE / "mock.py"], text=True, **pipes) as mock:
+    with subprocess.Popen([PYTHON, HERE / "mock_provider.py"], text=True, **pipes) as mock:
         address = mock.stdout.readline().strip() or sys.exit("The mock provider did not start.")
         yield {
             **{name: os.environ[name] for name in ("HOME", "LANG", "LD_LIBRARY_PATH", "PATH") if name in os.environ},
@@ -146,13 +146,17 @@ def report(options, samples):
         if figures := {name: summary(values) for name, values in samples[row].items()}:
             cells = [number(figures[name]) if name in figures else "-" for name in options.frameworks]
             table.append([f"{row.workload}: {row.label}", *cells, *verdict(row, figures)])
+    print_table(table)
+    python = subprocess.check_output([PYTHON, "--version"], text=True).strip()
+    print(f"\n{python}, {platform.system()} {platform.machine()}, {os.cpu_count()} cores.")
+    print("Less is better. A ratio is a peer's figure over Perdure's; 'best' is the best peer in that row.")
+
+
+def print_table(table):
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     table.insert(1, ["-" * width for width in widths])
     for label, *cells in table:
         print("|", " | ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]), "|")
-    python = subprocess.check_output([PYTHON, "--version"], text=True).strip()
-    print(f"\n{python}, {platform.system()} {platform.machine()}, {os.cpu_count()} cores.")
-    print("Less is better. A ratio is a peer's figure over Perdure's; 'best' is the best peer in that row.")
 
 
 def number(value):
