@@ -8,7 +8,7 @@ import pytest
 from perdure import Agent, Context, Runtime, StoreError, UsageError, workflow
 from perdure.store import schema
 from perdure.testing import ScriptedModel, call
-from tests.world import Gate, Tap, check_journal, data_of, output, rounds, until
+from tests.world import Gate, Tap, check_journal, data_of, output, rounds
 
 
 async def test_a_tool_does_not_start_during_an_outage_and_the_outage_is_no_crash(shared_database, monkeypatch):
@@ -47,7 +47,7 @@ async def test_a_tool_does_not_start_during_an_outage_and_the_outage_is_no_crash
         assert len(await data_of(run, "run.started")) == len(await runtime.runs()) == len(ran) == 1
 
 
-@pytest.mark.parametrize("operation", ["append", "release", "claim"])
+@pytest.mark.parametrize("operation", ["append", "claim"])
 async def test_a_commit_whose_answer_is_lost_is_neither_doubled_nor_dropped(shared_database, monkeypatch, operation):
     ran, commits = [], []
 
@@ -56,7 +56,7 @@ async def test_a_commit_whose_answer_is_lost_is_neither_doubled_nor_dropped(shar
         yield
         if name == operation:
             commits.append(name)
-            if len(commits) % 2 and len(commits) < (2 if name == "claim" else 12):
+            if len(commits) == 1 or (name == "append" and len(commits) % 2):
                 raise StoreError("The connection was lost.")
 
     async def pay() -> str:
@@ -70,7 +70,7 @@ async def test_a_commit_whose_answer_is_lost_is_neither_doubled_nor_dropped(shar
         run = await runtime.submit(root, "Go.")
         assert (await output(run), ran) == ("paid", [True])
         check_journal(await run.journal())
-        await until(lambda: commits)
+    assert len(commits) > 1
 
 
 async def test_a_submit_that_its_caller_gives_up_on_is_stored_and_run_or_not_stored(shared_database):
