@@ -70,10 +70,11 @@ def _from_source(provider: str, name: str, *, borrow: bool = True) -> Iterator[A
     if not entries:
         raise ValueError("no entries")
     for entry in entries:
-        fields = entry[: entry.index(",\n            ),")]
-        clause = re.split(r",\n {16}(?=\w)", fields[fields.index(" match=") + 7 :], maxsplit=1)[0]
-        if _matches(eval(clause, {}, _Names()), name):
-            yield eval(f"ModelInfo({fields})", {}, _Names())
+        call = f"ModelInfo({entry.rstrip().removesuffix('],').rstrip().removesuffix(',')}"
+        # Evaluating only the clause is several times quicker, and most entries do not match.
+        clause = re.search(r"(?s)\n {16}match=(.*?),\n {16}\w", call)
+        if _matches(eval(clause[1] if clause else f"{call}.match", {}, _Names()), name):
+            yield eval(call, {}, _Names())
     if borrow and (others := re.search(r"fallback_model_providers=\[([^]]*)", head)):
         for other in re.findall(r"'(.+?)'", others[1]):
             yield from _from_source(other, name, borrow=False)
