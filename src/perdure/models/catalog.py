@@ -27,12 +27,11 @@ class Listing(NamedTuple):
 
     @property
     def price(self) -> Price | None:
-        if len(self.prices) > 1:
-            now = datetime.datetime.now(datetime.UTC)
-            for dated in reversed(self.prices):
-                if dated[0] is None or _applies(dated[0], now):
-                    return dated[1]
-        return self.prices[0][1]
+        current: Price | None = self.prices[0][1]
+        for when, price in self.prices[1:]:
+            if when is None or _applies(when, datetime.datetime.now(datetime.UTC)):
+                current = price
+        return current
 
 
 @lru_cache(maxsize=1024)
