@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack, asynccontextmanager
+from itertools import count, takewhile
 from pathlib import Path
 
 import mock_provider
@@ -28,6 +29,7 @@ sys.path.append(str(HERE.parent))
 from tests.services import Postgres, Redis  # noqa: E402
 
 LEASE_SECONDS, AT_ONCE, STUCK_SECONDS = 2, 100, 180
+FAULTS = ["SIGKILL", "SIGKILL", "SIGSTOP", "database restart", "Redis loss"]
 PROMPT, ANSWER = "rounds=2 parallel=2 tokens=8 delay=20 gap=10", "".join(f"t{i} " for i in range(8))
 
 
@@ -83,7 +85,7 @@ class Fleet:
 async def torment(fleet, postgres, redis, chance, counts, every_seconds):
     """Each kind of fault comes once in every shuffled deck, so that a short run meets them all."""
     while True:
-        for fault in chance.sample(["SIGKILL"] * 2 + ["SIGSTOP", "database restart", "Redis loss"], 5):
+        for fault in chance.sample(FAULTS, len(FAULTS)):
             await asyncio.sleep(every_seconds * chance.uniform(0.5, 1.5))
             counts[fault] += 1
             worker, seconds = chance.choice(fleet.workers), chance.uniform(0.2, 2) * LEASE_SECONDS
@@ -141,13 +143,16 @@ async def drive(runtime, number, effects_due, counts, last_seen):
 
 
 async def load(runs, effects_due, counts):
-    problems, numbers, last_seen = [], iter(range(runs)), {}
+    """Drive at least this many runs, and go on until every kind of fault has struck."""
+    problems, last_seen = [], {}
+    numbers = takewhile(lambda number: number < runs or not all(map(counts.get, FAULTS)), count())
 
     async def client(runtime):
         for number in numbers:
             try:
                 await asyncio.wait_for(drive(runtime, number, effects_due, counts, last_seen), STUCK_SECONDS)
                 counts["runs completed"] += 1
+                del last_seen[number]
             except (AssertionError, PerdureError, TimeoutError) as error:
                 problems.append(f"run {number}: {str(error) or 'stuck'}, after {last_seen.get(number)}")
                 print(problems[-1], file=sys.stderr)

@@ -1,43 +1,47 @@
-"""Perdure runs LLM agents so that they finish."""
+"""Perdure runs LLM agents so that they finish. Nothing is loaded until one of these names is used."""
 
-from perdure.agent.agent import Agent
-from perdure.agent.budgets import Budget
-from perdure.agent.compaction import Summarize, Window
-from perdure.agent.hooks import ToolRequest
-from perdure.agent.replies import ModelContext
-from perdure.agent.tools import Tool, tool
-from perdure.core.errors import (
-    Abort,
-    Conflict,
-    Denied,
-    Expired,
-    Forbidden,
-    LimitExceeded,
-    ModelError,
-    NotFound,
-    OutcomeUnknown,
-    PerdureError,
-    RunCancelled,
-    RunFailed,
-    RunWaiting,
-    StepFailed,
-    StoreError,
-    ToolError,
-    UsageError,
-)
-from perdure.core.events import Event
-from perdure.core.limits import Limits
-from perdure.core.messages import Media, Message, Text, Thinking, ToolCall, ToolResult
-from perdure.core.model import Model, ModelRequest, Reply
-from perdure.core.retry import Retry
-from perdure.core.usage import Usage
-from perdure.engine.context import Context
-from perdure.engine.program import Program, Workflow, workflow
-from perdure.engine.run import Pending, Result, Run, RunInfo
-from perdure.engine.runtime import Runtime
-from perdure.engine.schedules import Schedule
-from perdure.engine.threads import invoke
-from perdure.engine.webhooks import Webhook
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from perdure.agent.agent import Agent
+    from perdure.agent.budgets import Budget
+    from perdure.agent.compaction import Summarize, Window
+    from perdure.agent.hooks import ToolRequest
+    from perdure.agent.replies import ModelContext
+    from perdure.agent.tools import Tool, tool
+    from perdure.core.errors import (
+        Abort,
+        Conflict,
+        Denied,
+        Expired,
+        Forbidden,
+        LimitExceeded,
+        ModelError,
+        NotFound,
+        OutcomeUnknown,
+        PerdureError,
+        RunCancelled,
+        RunFailed,
+        RunWaiting,
+        StepFailed,
+        StoreError,
+        ToolError,
+        UsageError,
+    )
+    from perdure.core.events import Event
+    from perdure.core.limits import Limits
+    from perdure.core.messages import Media, Message, Text, Thinking, ToolCall, ToolResult
+    from perdure.core.model import Model, ModelRequest, Reply
+    from perdure.core.retry import Retry
+    from perdure.core.usage import Usage
+    from perdure.engine.context import Context
+    from perdure.engine.program import Program, Workflow, workflow
+    from perdure.engine.run import Pending, Result, Run, RunInfo
+    from perdure.engine.runtime import Runtime
+    from perdure.engine.schedules import Schedule
+    from perdure.engine.threads import invoke
+    from perdure.engine.webhooks import Webhook
 
 __all__ = [
     "Abort",
@@ -91,3 +95,40 @@ __all__ = [
     "tool",
     "workflow",
 ]
+
+_MODULES = (
+    "core.errors",
+    "core.events",
+    "core.limits",
+    "core.messages",
+    "core.model",
+    "core.retry",
+    "core.usage",
+    "engine.context",
+    "engine.program",
+    "engine.run",
+    "engine.runtime",
+    "engine.schedules",
+    "engine.threads",
+    "engine.webhooks",
+    "agent.agent",
+    "agent.budgets",
+    "agent.compaction",
+    "agent.hooks",
+    "agent.replies",
+    "agent.tools",
+)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # or a misspelt name would pass a type check
+
+    def __getattr__(name):
+        for module in _MODULES if name in __all__ else ():
+            if found := getattr(import_module(f"perdure.{module}"), name, None):
+                globals()[name] = found
+                return found
+        raise AttributeError(f"module 'perdure' has no attribute {name!r}")
