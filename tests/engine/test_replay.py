@@ -156,19 +156,35 @@ async def test_concurrent_branches_keep_their_own_results_whichever_is_faster(re
     assert await replayed(body) == [["saved page 0", "saved page 1"]] * 2
 
 
-async def test_state_that_branches_count_in_is_the_same_on_replay(replayed):
+async def test_state_that_the_steps_of_branches_count_in_is_the_same_on_replay(replayed):
     fetch, gate = backwards()
 
     async def body(ctx):
+        async def count():
+            ctx.state["done"] = ctx.state.get("done", 0) + 1
+
         async def branch(item):
             await ctx.step("fetch", fetch, item)
-            ctx.state["done"] = ctx.state.get("done", 0) + 1
+            await ctx.step("count", count)
             gate.open()
 
         await ctx.map(branch, [0, 1])
         return ctx.state["done"]
 
     assert await replayed(body) == [2, 2]
+
+
+async def test_state_in_a_branch_outside_a_step_is_a_clear_error(database):
+    @workflow
+    async def racy(ctx):
+        async def branch(item):
+            ctx.state["last"] = item
+
+        await ctx.map(branch, [0, 1])
+
+    async with Runtime([racy], database=database) as runtime:
+        with pytest.raises(RunFailed, match="only in a step"):
+            await (await runtime.submit(racy)).result()
 
 
 async def test_plain_gather_of_steps_gives_the_right_results(replayed):

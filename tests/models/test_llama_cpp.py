@@ -1,7 +1,5 @@
 """A tool loop on a real model, over each wire that llama.cpp's server speaks."""
 
-import os
-
 import pytest
 
 from perdure.core.messages import Message
@@ -9,10 +7,7 @@ from perdure.core.model import ToolSpec
 from perdure.models.local import LocalModel
 from tests.models.wires import WIRES, ask, results
 
-pytestmark = [
-    pytest.mark.skipif(not os.environ.get("PERDURE_TEST_WIRES"), reason="slow; set PERDURE_TEST_WIRES=1"),
-    pytest.mark.timeout(600),
-]
+pytestmark = pytest.mark.timeout(600)
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 
 
