@@ -9,7 +9,7 @@ from perdure.agent.compaction import Summarize
 from perdure.agent.hooks import Hooks
 from perdure.agent.loop import Loop
 from perdure.agent.output import output_for
-from perdure.agent.tools import Approval, Source, Tool, Toolbox, check_approval, expand
+from perdure.agent.tools import Approval, Source, Tool, Toolbox, check_approval, check_source, expand
 from perdure.core.errors import UsageError
 from perdure.core.events import Event
 from perdure.core.ids import check_name
@@ -70,7 +70,7 @@ class Agent(Generic[T]):
         self.instructions = clean(instructions) if isinstance(instructions, str) else instructions
         self.approval, self.access, self.settings = approval, access, dict(settings or {})
         self.max_rounds, self.max_repairs = max_rounds, max_repairs
-        found = [tools] if callable(tools) else list(expand(tools))
+        found = [check_source(tools)] if callable(tools) else list(expand(tools))
         self.toolbox = Toolbox(tool for tool in found if isinstance(tool, Tool))
         self.sources: list[Source] = [source for source in found if not isinstance(source, Tool)]
         hooks = list(hooks)

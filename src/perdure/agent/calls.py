@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from perdure.agent.hooks import ToolRequest, through
-from perdure.agent.tools import Approval, Needs
+from perdure.agent.tools import Approval, Needs, Tool
 from perdure.core.errors import Abort, Denied, OutcomeUnknown, ToolError, UsageError
 from perdure.core.events import CANCELLED_RESULT, UNKNOWN_RESULT
 from perdure.core.failures import describe
 from perdure.core.history import call_digest
-from perdure.core.jsontext import clean, plain
+from perdure.core.jsontext import clean, dumps, plain
 from perdure.core.messages import ToolCall, content_to_json
 from perdure.engine import steps
 from perdure.engine.branch import FAILURES, is_interruption
@@ -45,6 +45,7 @@ class Call:
         self._arguments = call.arguments
         self._child = loop.attempt.journal.find("child.started", call.call_id)
         self._approval_id = call.call_id
+        self._edit: dict[str, Any] | None = None
 
     async def run(self) -> None:
         try:
@@ -59,23 +60,25 @@ class Call:
                 if isinstance(error, Abort):
                     self._loop.abort = self._loop.abort or error
                     outcome |= {"error": describe(error), "aborts": True}
+            if self._edit is not None:  # or the model would report what it asked for
+                outcome["note"] = f"An operator changed the arguments to {dumps(self._edit)}."
             self._loop.complete(self._call, outcome)
         finally:
-            if self._entered:
-                self._loop.executing -= 1
-                self._attempt.leave()
+            self._leave()
         if self._loop.abort and not self._loop.executing:  # the others may be waiting for a person, for days
             self._attempt.fail(self._loop.abort)
             self._attempt.check()
 
+    def _leave(self) -> None:
+        if self._entered:
+            self._entered = False
+            self._loop.executing -= 1
+            self._attempt.leave()
+
     async def _attempt_call(self) -> Any:
         call, tool = self._call, self._loop.toolbox.find(self._call.name)
         if self._starts and not self._child and not (tool and tool.idempotent):
-            self._in_doubt = True
-            if not tool or tool.on_unknown == "tell":
-                raise OutcomeUnknown(UNKNOWN_RESULT)
-            # A new id, so that a late click on the first approval cannot release the second run.
-            self._approval_id = f"{self._id}-{self._starts + 1}"
+            self._doubt(tool)
         if call.problem:
             raise ToolError(call.problem)
         if not tool:
@@ -84,13 +87,28 @@ class Call:
             names = ", ".join(tool.name for tool in self._loop.toolbox.tools) or "none"
             raise ToolError(f"There is no tool named {call.name!r}. The tools are: {names}.")
         self._tool = tool
-        try:
-            return await self._through_hooks()
-        except _Edited:
-            return await self._through_hooks()
+        while True:
+            try:
+                return await self._through_hooks()
+            except _Edited:
+                pass
+            except OutcomeUnknown:
+                if not (self._in_doubt and self._entered):
+                    raise
+                self._doubt(tool)
+                self._leave()
+
+    def _doubt(self, tool: Tool | None) -> None:
+        """The call was cut off. Raises unless an operator is to be asked whether to run it again."""
+        self._in_doubt = True
+        if not tool or tool.on_unknown == "tell":
+            raise OutcomeUnknown(UNKNOWN_RESULT)
+        # A new id, so that a late click on the first approval cannot release the second run.
+        self._approval_id = f"{self._id}-{self._starts + 1}"
 
     async def _through_hooks(self) -> Any:
-        self._bind(self._edited(self._approval_id, self._edited(self._id, self._call.arguments)))
+        self._edit = self._edited(self._approval_id, self._edited(self._id, self._edit))
+        self._bind(self._call.arguments if self._edit is None else self._edit)
         self._seen_edit = self._edited(self._approval_id, None)
         arounds = self._loop.hooks.at["around_tool"]
         if not arounds or self._tool is self._loop.reader:  # which pages a result that the hooks have seen
@@ -135,6 +153,7 @@ class Call:
             return self._stored(await self._run_body())
 
     def _record_start(self) -> None:
+        self._starts += 1
         self._attempt.record(
             "tool.started", {"call_id": self._id, "name": self._tool.name, "arguments": self._arguments}
         )
@@ -166,7 +185,7 @@ class Call:
         ]
         unknown = self._loop.transcript.unknown
         if self._in_doubt:
-            demands, reason = ([True], "This call was cut off, and may have taken effect. Approving runs it again.")
+            demands, reason = [True], "This call was cut off, and may have taken effect. Approving runs it again."
         elif unknown and not tool.idempotent:
             digests = {call_digest(tool.name, arguments) for arguments in (self._arguments, self._given)}
             if doubts := [unknown[digest] for digest in digests if digest in unknown]:
@@ -225,11 +244,11 @@ class Call:
         report = await child_report(self._attempt, self._child)
         if report["status"] == "completed":
             return plain(report["output"])
+        if report.get("in_doubt") or report.get("error", {}).get("code") == OutcomeUnknown.code:
+            raise OutcomeUnknown(UNKNOWN_RESULT)
         if report["status"] == "cancelled":
             raise ToolError("The task was cancelled.")
         error = report["error"]
-        if error["code"] == OutcomeUnknown.code:
-            raise OutcomeUnknown(UNKNOWN_RESULT)
         raise ToolError(error["message"] if error["code"] == ToolError.code else f"The task failed ({error['code']}).")
 
     # The result

@@ -44,12 +44,13 @@ class Output:
             if not fenced:
                 raise ValueError(f"it is not JSON ({error})") from None
             value = loads(fenced[1])
-        value = self._unwrap(value)
-        with suppress(ValidationError):
-            self.read(value)
-            return value
+        inner = self._unwrap(value)
+        for candidate in inner, value:  # a model that left out the wrapper may have written a key of that name
+            with suppress(ValidationError):
+                self.read(candidate)
+                return candidate
         try:
-            self.read(value := unstring(value, self._schema, self._schema))
+            self.read(value := unstring(inner, self._schema, self._schema))
         except ValidationError as error:
             raise ValueError(explain(error)) from None
         return value

@@ -152,7 +152,7 @@ class Exchange:
                 parts[-1]["problem"] = _CUT_OFF
         elif reply.stop == "end":
             if not (text := message.text).strip():
-                raise ModelError("It was empty.", code="bad_reply")
+                raise ModelError("The model's reply was empty.", code="bad_reply")
             try:
                 if output:
                     output.extract(text)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain, repeat
 from typing import Any
 
 import docstring_parser
@@ -122,7 +123,8 @@ def unstring(value: Any, schema: Schema, root: Schema) -> Any:
             known, other = option.get("properties", {}), option.get("additionalProperties")
             value = {key: unstring(item, known.get(key, other), root) for key, item in value.items()}
         elif isinstance(value, list):
-            value = [unstring(item, option.get("items", {}), root) for item in value]
+            schemas = chain(option.get("prefixItems", ()), repeat(option.get("items", {})))
+            value = [unstring(item, inner, root) for item, inner in zip(value, schemas, strict=False)]
     return value
 
 

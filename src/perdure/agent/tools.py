@@ -145,6 +145,8 @@ class Tool:
             return self._bind(unstring(arguments, self.spec.parameters, self.spec.parameters))
 
     def _bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if fixed := self.signature.fixed.intersection(arguments):  # **kwargs would let them through
+            raise ToolError(f"There is no argument {min(fixed)!r}. Leave it out and call again.")
         try:
             if not self._problems:
                 return validate(self.signature.arguments, arguments)  # type: ignore[no-any-return]
@@ -166,6 +168,15 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
 
 Source = Callable[[Context], Any]
 """A function of the context that gives the tools for the next round."""
+
+
+def check_source(source: Source) -> Source:
+    """Tell a function that gives tools from a tool that was not put in a list."""
+    first = next(iter(inspect.signature(source).parameters.values()), None)
+    if not first or (first.annotation not in (first.empty, Any) and not signature_of(source).context):
+        name = getattr(source, "__name__", "function")
+        raise UsageError(f"`tools` must be a list, as in tools=[{name}], or a function of the context that gives one.")
+    return source
 
 
 def expand(things: Iterable[Any]) -> Iterator[Tool | Source]:

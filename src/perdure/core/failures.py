@@ -8,11 +8,13 @@ from typing import Any
 from perdure.core.errors import PerdureError
 from perdure.core.jsontext import clean
 
-_SECRET_NAME = r"key|secret|token|passw(?:or)?d|pwd|credential"
+_SECRET_WORDS = r"secret|token|passw(?:or)?d|credential"
+_SECRET_VARIABLE = rf"key|{_SECRET_WORDS}|_pwd"  # PWD alone is the working directory
+_SECRET_FIELD = rf"(?:api|access|account|private|secret)[_-]?key|pwd|{_SECRET_WORDS}"
 _SECRETS = (
     r"(://[^\s/:@]{0,200}:)[^\s/]{1,500}(?=@)",
     r"(\b(?:bearer|basic) )[\w.~+/=-]{8,}",
-    rf"""((?:api[_-]?key|{_SECRET_NAME.removeprefix("key|")})["']?\s?[=:]\s?["']?|[?&]key=)[^\s"'&,;)]+""",
+    rf"""((?:{_SECRET_FIELD})["']?\s?[=:]\s?["']?|[?&]key=)[^\s"'&,;)]+""",
     r"(\b)(?:sk|pk|rk|gsk|ghp|xox[a-z])[-_][\w-]{12,}",
 )
 _MESSAGE_CHARS, _TRACEBACK_CHARS = 2_000, 20_000
@@ -21,7 +23,7 @@ _MESSAGE_CHARS, _TRACEBACK_CHARS = 2_000, 20_000
 def mask_secrets(text: str) -> str:
     """Mask passwords in URLs, tokens, `password=` pairs, and the values of secret environment variables."""
     for name, value in os.environ.items():
-        if len(value) >= 8 and value in text and re.search(_SECRET_NAME, name, re.IGNORECASE):
+        if len(value) >= 8 and value in text and re.search(_SECRET_VARIABLE, name, re.IGNORECASE):
             text = text.replace(value, "***")
     for pattern in _SECRETS:
         text = re.sub(pattern, r"\1***", text, flags=re.IGNORECASE)
@@ -29,9 +31,10 @@ def mask_secrets(text: str) -> str:
 
 
 def describe(error: BaseException) -> dict[str, Any]:
-    message = mask_secrets(str(error))[:_MESSAGE_CHARS]
+    # Masking is slow on huge texts. Twice the size is masked, so that the cut does not split a secret that stays.
+    message = mask_secrets(str(error)[: 2 * _MESSAGE_CHARS])[:_MESSAGE_CHARS]
     name = type(error).__name__
     if isinstance(error, PerdureError):
         return {"code": error.code, "type": name, "message": message}
-    trace = mask_secrets("".join(traceback.format_exception(error)))[-_TRACEBACK_CHARS:]
+    trace = mask_secrets("".join(traceback.format_exception(error))[-2 * _TRACEBACK_CHARS :])[-_TRACEBACK_CHARS:]
     return {"code": "error", "type": name, "message": f"{name}: {message}", "traceback": trace}

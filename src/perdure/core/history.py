@@ -10,7 +10,7 @@ from typing import Any
 from perdure.core.errors import UsageError
 from perdure.core.events import UNKNOWN_RESULT, Event
 from perdure.core.jsontext import digest, plain
-from perdure.core.messages import Media, Message, Text, ToolCall, ToolResult, content_parts
+from perdure.core.messages import Media, Message, Native, Text, Thinking, ToolCall, ToolResult, content_parts
 
 SAID = (
     "run.queued",
@@ -26,6 +26,7 @@ SAID = (
 )
 """The types of event that the fold reads."""
 READ_RESULT = "read_result"
+_ALLOWED_PARTS = {"user": (Text, Media), "assistant": (Text, Thinking, Native, Media, ToolCall), "tool": (ToolResult,)}
 
 
 @dataclass(slots=True)
@@ -221,13 +222,13 @@ def history_to_json(history: Iterable[Message | Mapping[str, Any]]) -> list[dict
     for item in history:
         try:
             data = plain(item.to_json() if isinstance(item, Message) else item, "history")
-            if data["role"] not in ("user", "assistant", "tool" if "parts" in data else "user"):
-                raise KeyError("role")
             simple = "parts" not in data
-            messages.append(
-                Message(data["role"], content_parts(data["content"])) if simple else Message.from_json(data)
-            )
-        except (KeyError, TypeError):
+            message = Message(data["role"], content_parts(data["content"])) if simple else Message.from_json(data)
+            allowed = _ALLOWED_PARTS[message.role]
+            if not all(isinstance(part, allowed) and type(getattr(part, "text", "")) is str for part in message.parts):
+                raise TypeError
+            messages.append(message)
+        except (KeyError, TypeError, ValueError):
             raise UsageError(
                 f"Item {len(messages)} of the history is not a message. Pass `result.messages`, or "
                 "dicts with a 'role' of 'user' or 'assistant' and a 'content'."

@@ -1,12 +1,13 @@
 """A function's annotations as validators, built once for each function."""
 
 import inspect
+import re
 import sys
 import typing
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
-from types import FrameType, SimpleNamespace
+from types import FrameType, SimpleNamespace, UnionType
 from typing import Annotated, Any, NotRequired
 from weakref import WeakKeyDictionary
 
@@ -61,8 +62,9 @@ class Signature:
             found = inspect.signature(function)
         except ValueError:  # some built-ins have none
             found = inspect.Signature()
-        fixed = function.keywords if isinstance(function, partial) else ()
-        self._parameters = [parameter for parameter in found.parameters.values() if parameter.name not in fixed]
+        self.fixed = frozenset(function.keywords if isinstance(function, partial) else ())
+        """The keywords that a `partial` has set."""
+        self._parameters = [parameter for parameter in found.parameters.values() if parameter.name not in self.fixed]
         module = sys.modules.get(getattr(target, "__module__", ""))
         self._globals = getattr(target, "__globals__", None) or (vars(module) if module else {})
         self._hints = {parameter.name: parameter.annotation for parameter in self._parameters}
@@ -121,6 +123,8 @@ class Signature:
         try:
             return TypeAdapter(hint)
         except PydanticUserError as error:
+            if error.code == "typed-dict-version":
+                raise UsageError(f"For the {what} of {self.name}, import TypedDict from typing_extensions.") from error
             raise UsageError(
                 f"The {what} of {self.name} cannot be read from JSON. Use JSON types, dataclasses, enums or "
                 "Pydantic models, and pass live objects through `deps`."
@@ -129,8 +133,11 @@ class Signature:
 
 def _is_context(name: str, annotation: Any) -> bool:
     if isinstance(annotation, str):
-        annotation = SimpleNamespace(__name__=annotation.strip("'\"").rpartition(".")[2], __module__="perdure")
-    if getattr(annotation, "__name__", "") == "Context" and annotation.__module__.startswith("perdure"):
+        if re.fullmatch(r"""['"]?(Optional\[)?(\w+\.)*Context(\]|\s*\|\s*None)?['"]?""", annotation):
+            return True
+    elif typing.get_origin(annotation) in (typing.Union, UnionType):
+        return any(_is_context("", member) for member in typing.get_args(annotation))
+    elif getattr(annotation, "__name__", "") == "Context" and annotation.__module__.startswith("perdure"):
         return True
     return name == "ctx" and annotation in (_EMPTY, Any)
 
