@@ -1,0 +1,164 @@
+import asyncio
+from datetime import timedelta
+
+import pytest
+
+from perdure import Agent, Context, Message, Reply, RunFailed, Runtime, Text, Tool, UsageError, workflow
+from perdure.hooks import Budget, Summarize, When
+from perdure.models import Price
+from perdure.testing import Clock, ScriptedModel, call
+from tests.agent.support import calls_then, until
+from tests.provider import Provider, calls
+
+
+async def step():
+    return "x" * 40
+
+
+def endless(**options):
+    return ScriptedModel(respond=lambda request: call(step), **options)
+
+
+async def code_of(awaitable):
+    try:
+        await awaitable
+    except RunFailed as error:
+        return error.code
+
+
+async def turn(runtime, **options):
+    return await code_of((await runtime.submit("agent", "Go", **options)).result())
+
+
+@pytest.mark.parametrize("per", ["run", "family", "user", "tenant"])
+@pytest.mark.parametrize("amount", [{"calls": 3}, {"tokens": 200}, {"cost": 200}])
+async def test_a_run_stops_before_the_call_that_would_pass_its_budget(amount, per):
+    model = endless(price=Price(1e6, 1e6))
+    agent = Agent(model=model, tools=[step], hooks=[Budget(**amount, per=per)])
+    async with Runtime([agent], database="memory:") as runtime:
+        assert await turn(runtime) == "budget_exceeded"
+        usage = await runtime.usage()
+    assert usage.calls == len(model.requests) == 3
+    assert usage.cost <= 200
+
+
+async def test_a_budget_survives_a_restart(shared_database):
+    model = endless()
+    agent = Agent(model=model, tools=[step], approval=True, hooks=[Budget(calls=1)])
+    async with Runtime([agent], database=shared_database) as runtime:
+        run = await runtime.submit(agent, "Go")
+        asked = await until(run, "approval.requested")
+    async with Runtime([agent], database=shared_database) as runtime:
+        run = await runtime.get(run.id)
+        await run.approve(asked.data["call_id"])
+        assert (await code_of(run.result()), len(model.requests)) == ("budget_exceeded", 1)
+
+
+@pytest.mark.parametrize("route", ["tool", "held", "workflow"])
+async def test_a_roots_budget_binds_parallel_children_that_have_no_hook(database, route):
+    model = endless()
+    child = Agent("child", model=model, tools=[step])
+
+    async def held(input: str):
+        await child.run(input)
+
+    @workflow
+    async def relay(ctx: Context, input: str):
+        await ctx.call(child, input)
+
+    tool = Tool({"tool": child, "held": held, "workflow": relay}[route], name="delegate")
+    lead = ScriptedModel([call("delegate", input=str(n)) for n in range(6)])
+    async with Runtime([Agent(model=lead, tools=[tool], hooks=[Budget(calls=5)])], database=database) as runtime:
+        assert await turn(runtime) == "budget_exceeded"
+        assert (len(model.requests), (await runtime.usage()).calls) == (4, 5)
+
+
+async def test_a_child_in_another_worker_is_bound(shared_database):
+    model = endless()
+    child = Agent("child", model=model, tools=[step])
+
+    @workflow
+    async def relay(ctx: Context, input: str):
+        await ctx.call("child", input)
+
+    lead = Agent(model=ScriptedModel(call(relay, input="Go")), tools=[relay], hooks=[Budget(calls=3)])
+    async with Runtime([child], database=shared_database), Runtime([lead], database=shared_database) as runtime:
+        assert await turn(runtime) == "budget_exceeded"
+    assert len(model.requests) == 2
+
+
+@pytest.mark.parametrize("where", ["child", "root"])
+async def test_each_child_may_have_its_own_allowance(where):
+    model = endless()
+    child = Agent("child", model=model, tools=[step], hooks=[Budget(calls=2)] * (where == "child"))
+    lead = ScriptedModel(respond=calls_then("Done.", *[call("child", input="Go")] * 2))
+    result = await Agent(model=lead, tools=[child], hooks=[Budget(calls=2, per="run")] * (where == "root")).run("Go")
+    assert (result.output, len(model.requests)) == ("Done.", 4)
+
+
+async def test_users_and_tenants_have_their_own_budgets_which_renew(database):
+    hooks = [Budget(calls=2, per="user", period=timedelta(days=1)), Budget(calls=4, per="tenant")]
+    with Clock() as clock:
+        async with Runtime([Agent(model=ScriptedModel(respond=lambda r: "Hi"), hooks=hooks)], database=database) as rt:
+            burst = await asyncio.gather(*[turn(rt, user="a", tenant="t") for _ in range(5)])
+            assert burst.count(None) == 2
+            clock.advance(60)
+            assert await rt.prune(1) == 5
+            assert await turn(rt, user="a", tenant="t") == "budget_exceeded"
+            assert await turn(rt, user="b", tenant="t") is await turn(rt, user="a", tenant="other") is None
+            clock.advance(days=2)
+            assert [await turn(rt, user="a", tenant="t") for _ in range(2)] == [None, "budget_exceeded"]
+
+
+async def test_a_budget_may_depend_on_the_run():
+    agent = Agent(model=ScriptedModel("Hi"), hooks=[When(lambda ctx: ctx.user == "free", Budget(calls=0))])
+    assert [await code_of(agent.run("Go", user=user)) for user in ("free", "paid")] == ["budget_exceeded", None]
+
+
+async def test_time_stops_the_next_call_and_cuts_off_the_present_one():
+    with Clock() as clock:
+        model, tool = endless(), Tool(lambda: clock.advance(40), name="step")
+        assert (
+            await code_of(Agent(model=model, tools=[tool], hooks=[Budget(seconds=60)]).run("Go")) == "budget_exceeded"
+        )
+    assert len(model.requests) == 2
+    slow = ScriptedModel(lambda request: asyncio.sleep(60))
+    assert await code_of(Agent(model=slow, hooks=[Budget(seconds=0.05)]).run("Go")) == "budget_exceeded"
+
+
+async def test_missing_usage_still_bites():
+    def silent(body):
+        response = calls(step={})
+        del response.pieces[-2]
+        return response
+
+    async with Provider(default=silent) as provider:
+        agent = Agent(model=provider.model(), tools=[step], hooks=[Budget(tokens=150)])
+        assert await code_of(agent.run("Go")) == "budget_exceeded"
+    own = ScriptedModel(Reply(Message("assistant", (Text("Hi"),))), price=Price(1, 1))
+    usage = (await Agent(model=own).run("Go")).usage
+    assert (usage.calls, usage.estimated_calls, usage.cost > 0) == (1, 1, True)
+
+
+async def test_money_cannot_be_budgeted_without_a_price():
+    unpriced = ScriptedModel("Summary", price=None)
+    assert await code_of(Agent(model=unpriced, hooks=[Budget(cost=1)]).run("Go")) == "unknown_price"
+    hooks = [Budget(cost=1), Summarize(model=unpriced, trigger_messages=2)]
+    assert await code_of(Agent(model=endless(), tools=[step], hooks=hooks).run("Go")) == "unknown_price"
+    assert unpriced.requests == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"cost": -1},
+        {"cost": "1"},
+        {"calls": 1, "per": "day"},
+        {"seconds": 1, "per": "user"},
+        {"calls": 1, "period": 1},
+    ],
+)
+def test_a_senseless_budget_is_refused(options):
+    with pytest.raises(UsageError):
+        Budget(**options)

@@ -1,0 +1,118 @@
+import random
+import re
+
+import pytest
+
+from perdure import Agent, Media, Message, Reply, RunFailed, Runtime, Text, ToolError, UsageError
+from perdure.hooks import Blocklist, ContentFilter, RedactPII
+from perdure.testing import ScriptedModel, call
+from tests.agent.support import of_type, results, said
+
+FILLER = "All is well here. " * 8
+
+
+class Chopper:
+    """A model that streams one text in pieces of random length."""
+
+    name = "chopper"
+
+    def __init__(self, text, seed):
+        self.text, self.rng = text, random.Random(seed)
+
+    async def respond(self, request):
+        rest = self.text
+        while rest:
+            size = self.rng.choice([1, 1, 2, 7, 90])
+            request.on_delta("text.delta", rest[:size])
+            rest = rest[size:]
+        return Reply(Message("assistant", (Text(self.text[:150]), Text(self.text[150:]))))
+
+
+async def streamed(hook, text, seed):
+    async with Runtime([Agent(model=Chopper(text, seed), hooks=[hook])], database="memory:") as runtime:
+        events = [event async for event in (await runtime.submit("agent", "Go")).events()]
+    return [data["text"] for data in of_type(events, "text.delta")], events
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("Write to jo.e+x@mail.example.co.uk.", "Write to [EMAIL]."),
+        (r'{"to": "a\nbo@example.com"}', r'{"to": "a\n[EMAIL]"}'),
+        ("4111 1111 1111 1111 12/30 or 378282246310005", "[CARD] 12/30 or [CARD]"),
+        ("IBAN GB82 WEST 1234 5698 7654 32 AND NO9386011117947", "IBAN [IBAN] AND [IBAN]"),
+        ("078-05-1120 from 192.0.2.17.", "[SSN] from [IP]."),
+        ("+44 20 7946 0958, (212) 555-0142", "[PHONE], [PHONE]"),
+        ("Order 4111111111111112 on 2026-01-02, v1.2.3.4.5, $1,234.50, @home", None),
+    ],
+)
+def test_personal_data_is_found(text, masked):
+    assert RedactPII().apply(text) == (masked or text)
+
+
+def test_terms_are_whole_words_in_any_case_and_overlaps_are_one():
+    hook = ContentFilter("ass", "top secret", "secret plan", "禁止", re.compile(r"k-\d+"))
+    assert hook.apply("Class, ASS; top\nsecret plan! 这是禁止的 k-12") == "Class, ***; ***! 这是***的 ***"
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_a_match_across_chunk_borders_never_shows(seed):
+    address = "a" * 60 + "@" + "b" * 60 + ".example.com"
+    text = f"{FILLER}{address} {FILLER}4111 1111 1111 1111{FILLER}jo@example.com"
+    deltas, events = await streamed(RedactPII(), text, seed)
+    assert "".join(deltas) == events[-1].data["output"] == f"{FILLER}[EMAIL] {FILLER}[CARD]{FILLER}[EMAIL]"
+
+    deltas, events = await streamed(
+        Blocklist("red herring"), f"{FILLER}red herrings {FILLER}Red  herring {FILLER}", seed
+    )
+    assert (events[-1].data["error"]["code"], events[-1].data["usage"]["calls"]) == ("blocked", 1)
+    assert "Red" not in repr(events)
+
+
+async def test_filtered_text_still_streams():
+    agent = Agent(model=ScriptedModel(FILLER * 3), hooks=[RedactPII(), Blocklist("x")])
+    assert len(of_type([event async for event in agent.stream("Go")], "text.delta")) > 20
+
+
+async def test_personal_data_is_never_stored(database):
+    picture = Media("image/png", "4111111111111111")
+
+    def customer(fail: bool):
+        if fail:
+            raise ToolError("jo@example.com has left.")
+        return [{"jo@example.com": 4111111111111111, "al@example.com": 7}, picture]
+
+    model = ScriptedModel([call(customer, fail=False), call(customer, fail=True)], "It is al@example.com")
+    async with Runtime([Agent(model=model, tools=[customer], hooks=[RedactPII()])], database=database) as runtime:
+        run = await runtime.submit("agent", "I am jo@example.com")
+        assert (await run.result()).output == "It is [EMAIL]"
+        assert "@example" not in repr(await runtime.export(run.id))
+    found, failed = results(model.requests[1])
+    assert (found.text, found.media) == ('{"[EMAIL]":"[CARD]","[EMAIL]_":7}', (picture,))
+    assert (said(model.requests[0]), failed.text) == (["I am [EMAIL]"], "[EMAIL] has left.")
+
+
+async def test_a_blocklist_covers_inputs_and_results():
+    def fetch():
+        return {"body": "Project Falcon"}
+
+    model = ScriptedModel(call(fetch), "Sorry.")
+    agent = Agent(model=model, tools=[fetch], hooks=[Blocklist("falcon")])
+    with pytest.raises(RunFailed, match="blocklist"):
+        await agent.run({"ask": ["about\nFALCON"]})
+    assert "Falcon" not in repr((await agent.run("Go")).events)
+    assert "withheld" in results(model.requests[1])[0].text
+
+
+async def test_each_side_can_be_switched_off():
+    hook = ContentFilter("darn", inputs=False, replies=False)
+    result = await Agent(model=ScriptedModel("darn"), hooks=[hook]).run("darn")
+    assert [message.text for message in result.messages] == ["darn", "darn"]
+
+
+@pytest.mark.parametrize(
+    "make", [Blocklist, lambda: Blocklist(["a"]), lambda: ContentFilter(" "), lambda: RedactPII("x")]
+)
+def test_senseless_terms_are_refused(make):
+    with pytest.raises(UsageError):
+        make()
