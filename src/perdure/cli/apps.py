@@ -9,18 +9,20 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
 from perdure import Agent, Limits, Run, Runtime, UsageError, Workflow, models
 from perdure.cli.terminal import note, printed
 from perdure.core.failures import describe, mask_secrets
-from perdure.engine.program import as_program
+from perdure.engine.program import as_program, register
+from perdure.store.database import database_url
 
 Found = Agent[Any] | Workflow
 
@@ -34,8 +36,16 @@ BUILT_IN: Agent[str] = Agent("perdure", description="Answers when no app is give
 LIMITS = Limits(outage_seconds=20)
 
 
-def load(app: str) -> dict[str, Found]:
-    """The top-level agents and workflows of a file or a module, by name."""
+class App(NamedTuple):
+    found: dict[str, Found]
+    """Its agents and workflows, by name."""
+    runtime: Runtime | None
+    """Its own, which has them all and is set to execute them here."""
+
+
+@cache
+def load(app: str) -> App:
+    """What is at the top level of a file or a module."""
     try:
         with redirect_stdout(printed):
             module = _import(app)
@@ -49,10 +59,32 @@ def load(app: str) -> dict[str, Found]:
         raise UsageError(f"{app} failed to load{where}: {describe(error)['message']}") from None
     # type(), because isinstance would wake lazy proxies.
     found = [value for value in vars(module).values() if issubclass(type(value), Agent | Workflow)]
-    if not found:
+    runtime = _own_runtime(app, module)
+    programs = runtime.programs if runtime else {}
+    if not (found or programs):
         raise UsageError(f"{app} has no top-level agent or workflow. Define one, as in: helper = Agent('helper')")
-    Runtime(found)  # refuses two of one name
-    return {program.name: program for program in found}
+    listed = [getattr(program, "_agent", program) for program in programs.values()]
+    register(programs, found)  # refuses two of one name
+    found += [program for program in listed if isinstance(program, Agent | Workflow)]
+    return App({program.name: program for program in found}, runtime)
+
+
+def database_of(app: str | None, database: str | None) -> str:
+    """The URL that a command would open."""
+    own = load(app).runtime if app and not database else None
+    return database_url(own.database if own else database)
+
+
+def _own_runtime(app: str, module: ModuleType) -> Runtime | None:
+    runtimes: set[Runtime] = {value for value in vars(module).values() if issubclass(type(value), Runtime)}
+    if len(runtimes) > 1:
+        raise UsageError(f"{app} has {len(runtimes)} runtimes at its top level. Keep one there.")
+    for runtime in runtimes:
+        if runtime.is_open:
+            raise UsageError(f"{app} opens its runtime when imported. Move that under `if __name__ == '__main__':`.")
+        # The same object may be set up for a web process, which only submits.
+        runtime.dispatch, runtime.own_runs_only, runtime.concurrency = None, False, runtime.concurrency or 100
+    return next(iter(runtimes), None)
 
 
 def _import(app: str) -> ModuleType:
@@ -133,9 +165,10 @@ class Door:
     def stranded(self, run: Run) -> str | None:
         """Advice, if neither this command nor a live worker can execute a run."""
         runtime = self.runtime
-        if run.program in runtime.programs or served(runtime, run.program, runtime.sync(run.info()).queue):
+        known = run.program in runtime.programs
+        if (known and runtime.concurrency) or served(runtime, run.program, runtime.sync(run.info()).queue):
             return None
-        finish = self.command("runs", "watch", run.root, needs_app=True)
+        finish = self.command("runs", "watch", run.root, needs_app=not known)
         return f"No live worker has the program {run.program!r}. Execute it here with: {finish}"
 
 
@@ -150,13 +183,15 @@ class _Notes(logging.Handler):
 
 
 @contextmanager
-def opened(database: str | None, app: str | None = None) -> Iterator[Door]:
+def opened(database: str | None, app: str | None = None, *, executes: bool = True) -> Iterator[Door]:
     """The runtime works on a thread of its own, so a prompt or a slow terminal never holds up a run."""
-    found = load(app) if app else {}
+    found, own = load(app) if app else App({}, None)
     # The engine's warnings repeat, with tracebacks, what the view says in a line and `runs show` in full.
     logging.getLogger("perdure").addHandler(_Notes(logging.ERROR))
-    programs = ({BUILT_IN.name: BUILT_IN} | found).values()
-    runtime = Runtime(programs, database=database, limits=LIMITS, own_runs_only=True)
+    runtime = own or Runtime(limits=LIMITS)
+    register(runtime.programs, ({BUILT_IN.name: BUILT_IN} | found).values())
+    runtime.database, runtime.queues, runtime.own_runs_only = database or runtime.database, None, True
+    runtime.concurrency = runtime.concurrency if executes else 0
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # unwinding hands the runs over
     with redirect_stdout(printed), runtime:
         yield Door(runtime, found, app, database)

@@ -14,11 +14,10 @@ from typing import Literal, NamedTuple
 import click
 
 from perdure import Agent, PerdureError, UsageError, models
-from perdure.cli.apps import app_option, database_option, json_option, load, model_option, opened, served
+from perdure.cli.apps import app_option, database_of, database_option, json_option, load, model_option, opened, served
 from perdure.cli.terminal import count, say, write_json
 from perdure.core.errors import missing_extra
 from perdure.core.failures import mask_secrets
-from perdure.store.database import database_url
 from perdure.store.schema import FORMAT
 
 _MARKS = {"ok": ("✓", "green"), "warning": ("!", "yellow"), "problem": ("✗", "red")}
@@ -30,12 +29,13 @@ class Finding(NamedTuple):
 
 
 @click.command()
+@app_option
 @database_option
 @json_option
-def migrate(database: str | None, as_json: bool) -> None:
+def migrate(app: str | None, database: str | None, as_json: bool) -> None:
     """Create the database, or bring it up to this release's format."""
-    url = mask_secrets(database_url(database))
-    with opened(database):
+    url = mask_secrets(database_of(app, database))
+    with opened(database, app):
         write_json({"database": url, "format": FORMAT}) if as_json else say(f"{url} is up to date (format {FORMAT}).")
 
 
@@ -48,7 +48,7 @@ def doctor(app: str | None, model: str | None, database: str | None, as_json: bo
     """Check this setup, and say how to fix it. Exits with 1 if there is a problem."""
     checks: dict[str, Callable[[], Iterator[Finding]]] = {
         "python": _python,
-        "database": lambda: _database(database),
+        "database": lambda: _database(app, database),
         "model": lambda: _models(app, model),
         "extras": _extras,
     }
@@ -58,7 +58,8 @@ def doctor(app: str | None, model: str | None, database: str | None, as_json: bo
             for finding in check():
                 findings.append((name, finding))
         except (PerdureError, sqlite3.Error) as error:
-            findings.append((name, Finding("problem", str(error))))
+            if all(finding.detail != str(error) for _, finding in findings):  # a broken app fails several checks
+                findings.append((name, Finding("problem", str(error))))
     if as_json:
         write_json([{"check": name, "status": f.status, "detail": mask_secrets(f.detail)} for name, f in findings])
     else:
@@ -73,8 +74,8 @@ def _python() -> Iterator[Finding]:
         yield Finding("ok", f"Perdure {metadata.version('perdure')}, {versions}")
 
 
-def _database(database: str | None) -> Iterator[Finding]:
-    url = database_url(database)
+def _database(app: str | None, database: str | None) -> Iterator[Finding]:
+    url = database_of(app, database)
     path = Path(url.removeprefix("sqlite:///")).expanduser().absolute()
     if url.startswith("sqlite:///") and not os.path.exists(path):
         folder = next(parent for parent in path.parents if os.path.exists(parent))
@@ -85,9 +86,11 @@ def _database(database: str | None) -> Iterator[Finding]:
     if url == "memory:":
         yield Finding("warning", "memory: loses every run with its process. Use a URL such as sqlite:///agents.db.")
         return
-    with opened(database) as door:
+    with opened(database, app) as door:
         runtime = door.runtime
         yield Finding("ok", f"{url}, format {FORMAT}, {count(len(runtime.sync(runtime.workers())), 'live worker')}")
+        updates = runtime.live_updates()
+        yield Finding("warning" if updates.startswith("polling") else "ok", f"Live updates: {updates}.")
         queued = runtime.sync(runtime.runs(status="queued", limit=10_000))
         for (program, queue), number in Counter((info.program, info.queue) for info in queued).items():
             if not served(runtime, program, queue):
@@ -98,7 +101,7 @@ def _database(database: str | None) -> Iterator[Finding]:
 
 
 def _models(app: str | None, override: str | None) -> Iterator[Finding]:
-    agents = [found for found in load(app).values() if isinstance(found, Agent)] if app else []
+    agents = [found for found in load(app).found.values() if isinstance(found, Agent)] if app else []
     for wanted in dict.fromkeys([override] if override or not agents else [agent.model for agent in agents]):
         named = wanted or models.detect()
         model = models.resolve(named)

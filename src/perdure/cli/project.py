@@ -39,7 +39,7 @@ def tools(app: str | None, as_json: bool) -> None:
     """List an app's agents and workflows, and each agent's tools. --json has their schemas."""
     if not app:
         raise UsageError("The built-in agent has no tools. Name an app with --app, or make one: perdure init")
-    programs = [_program(found) for found in load(app).values()]
+    programs = [_program(found) for found in load(app).found.values()]
     if as_json:
         write_json(programs)
         return

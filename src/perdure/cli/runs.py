@@ -6,15 +6,17 @@ A command that lets a run move also executes it, if it has the run's program.
 import json
 import re
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import wraps
 from typing import IO, Any, get_args
 
 import click
 
 from perdure import Conflict, NotFound, Pending, Run, UsageError
-from perdure.cli.apps import Door, app_option, database_option, json_option, model_option, opened
+from perdure.cli.apps import Door, app_option, database_option, json_option, model_option, opened, served
 from perdure.cli.follow import follow, footer, info_json, operator, option_for, request_text, standstill, summary
 from perdure.cli.terminal import ask, count, err, local_time, money, note, say, table, write_json
 from perdure.cli.view import View
@@ -34,12 +36,11 @@ def _on_run(*, executes: bool) -> Callable[[Callable[..., None]], click.Command]
 
     def decorate(function: Callable[..., None]) -> click.Command:
         @wraps(function)
-        def command(run: str, database: str | None, app: str | None = None, **options: Any) -> None:
-            with opened(database, app) as door:
+        def command(run: str, database: str | None, app: str | None, **options: Any) -> None:
+            with opened(database, app, executes=executes) as door:
                 function(door, door.get(run), **options)
 
-        made = runs.command()(click.argument("run")(command))
-        return database_option(json_option(app_option(made) if executes else made))
+        return database_option(json_option(app_option(runs.command()(click.argument("run")(command)))))
 
     return decorate
 
@@ -94,11 +95,12 @@ def _unended(door: Door, run: Run) -> Run:
 @click.option("--conversation", metavar="ID")
 @click.option("--before", metavar="RUN", help="Only those older than this run.")
 @click.option("--limit", type=click.IntRange(1, 100_000), default=20, show_default=True)
+@app_option
 @database_option
 @json_option
-def list_(database: str | None, as_json: bool, **filters: Any) -> None:
+def list_(app: str | None, database: str | None, as_json: bool, **filters: Any) -> None:
     """List runs, newest first."""
-    with opened(database) as door:
+    with opened(database, app) as door:
         found = door.runtime.sync(door.runtime.runs(**filters))
     if as_json:
         write_json([info_json(info) for info in found])
@@ -219,10 +221,39 @@ def _succeed(door: Door, run: Run, make: Callable[[], Any], model: str | None, a
     _report(door, new, as_json)
 
 
-@_on_run(executes=True)
-def retry(door: Door, run: Run, as_json: bool) -> None:
-    """Take over from a failed or cancelled run, repeating no finished work."""
-    _succeed(door, run, run.retry, None, as_json)
+@runs.command()
+@click.argument("run_id", metavar="[RUN]", required=False)
+@click.option("--code", metavar="CODE", help="In place of RUN: all that failed with this code. Workers execute them.")
+@click.option("--since", metavar="AGE", help="With --code: only those that failed within, say, 90m or 2d.")
+@click.option("--agent", "program", metavar="NAME", help="With --code: only this agent's or workflow's.")
+@click.option("--tenant", help="With --code: only this tenant's.")
+@app_option
+@database_option
+@json_option
+def retry(
+    run_id: str | None,
+    code: str | None,
+    since: str | None,
+    app: str | None,
+    database: str | None,
+    as_json: bool,
+    **only: str | None,
+) -> None:
+    """Take over from a failed or cancelled run, or from many, repeating no finished work."""
+    if run_id and not (code or since or any(only.values())):
+        with opened(database, app) as door:
+            run = door.get(run_id)
+            return _succeed(door, run, run.retry, None, as_json)
+    if run_id or not code:
+        raise click.UsageError("Give one RUN, or --code with any filters, but not both.")
+    start = datetime.fromtimestamp(max(0, time.time() - _seconds(since, "--since")), UTC) if since else None
+    with opened(database, app, executes=False) as door:
+        runtime = door.runtime
+        added = [runtime.sync(run.info()) for run in runtime.sync(runtime.retry_failed(code, since=start, **only))]
+        for program, queue in sorted({(info.program, info.queue) for info in added}):
+            if not served(runtime, program, queue):
+                note(f"No live worker takes {program!r} (queue {queue!r}). Start one: perdure worker APP", "yellow")
+    return write_json([info_json(info) for info in added]) if as_json else say(f"Retried {count(len(added), 'run')}.")
 
 
 @_on_run(executes=True)
@@ -236,21 +267,23 @@ def fork(door: Door, run: Run, at: int | None, message: str | None, model: str |
 
 @runs.command()
 @click.argument("run_ids", metavar="RUN...", nargs=-1, required=True)
+@app_option
 @database_option
-def export(run_ids: tuple[str, ...], database: str | None) -> None:
+def export(run_ids: tuple[str, ...], app: str | None, database: str | None) -> None:
     """Write runs and their children to stdout, as JSON."""
-    with opened(database) as door:
+    with opened(database, app) as door:
         write_json(door.runtime.sync(door.runtime.export(*(door.get(run_id).id for run_id in run_ids))))
 
 
 @runs.command("import")
 @click.argument("file", type=click.File("rb"))
+@app_option
 @database_option
 @json_option
-def import_(file: IO[bytes], database: str | None, as_json: bool) -> None:
+def import_(file: IO[bytes], app: str | None, database: str | None, as_json: bool) -> None:
     """Add the runs of an export. Unfinished ones arrive paused."""
     document = _json(file.read(), file.name)
-    with opened(database) as door:
+    with opened(database, app) as door:
         added = [door.runtime.sync(run.info()) for run in door.runtime.sync(door.runtime.import_runs(document))]
     if as_json:
         write_json([info_json(info) for info in added])
@@ -261,15 +294,15 @@ def import_(file: IO[bytes], database: str | None, as_json: bool) -> None:
 @runs.command()
 @click.option("--older-than", "age", required=True, metavar="AGE", help="Such as 90m, 12h or 30d.")
 @yes_option
+@app_option
 @database_option
 @json_option
-def prune(age: str, yes: bool, database: str | None, as_json: bool) -> None:
+def prune(age: str, yes: bool, app: str | None, database: str | None, as_json: bool) -> None:
     """Erase runs that ended long ago, in whole conversations."""
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])", age)):
-        raise click.UsageError(f"--older-than takes a number and a unit (s, m, h, d or w), as in 30d, not {age!r}.")
+    seconds = _seconds(age, "--older-than")
     _confirm(f"every run that has been over for {age}", yes)
-    with opened(database) as door:
-        _erased(door.runtime.sync(door.runtime.prune(float(match[1]) * _UNIT_SECONDS[match[2]])), as_json)
+    with opened(database, app) as door:
+        _erased(door.runtime.sync(door.runtime.prune(seconds)), as_json)
 
 
 @runs.command()
@@ -277,15 +310,22 @@ def prune(age: str, yes: bool, database: str | None, as_json: bool) -> None:
 @click.option("--conversation", metavar="ID")
 @click.option("--tenant")
 @yes_option
+@app_option
 @database_option
 @json_option
-def erase(yes: bool, database: str | None, as_json: bool, **whose: str | None) -> None:
+def erase(yes: bool, app: str | None, database: str | None, as_json: bool, **whose: str | None) -> None:
     """Erase a conversation, or all that belongs to a user."""
     if not (whose["user"] or whose["conversation"]):
         raise click.UsageError("Say what to erase, with --user or --conversation.")
     _confirm(f"every run of {', '.join(f'{key} {value!r}' for key, value in whose.items() if value)}", yes)
-    with opened(database) as door:
+    with opened(database, app) as door:
         _erased(door.runtime.sync(door.runtime.erase(**whose)), as_json)
+
+
+def _seconds(age: str, option: str) -> float:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])", age)):
+        raise click.UsageError(f"{option} takes a number and a unit (s, m, h, d or w), as in 30d, not {age!r}.")
+    return float(match[1]) * _UNIT_SECONDS[match[2]]
 
 
 def _confirm(what: str, yes: bool) -> None:
