@@ -15,7 +15,7 @@ class Retry:
     codes: Sequence[str] = ("error", "step_failed", "outage", "rate_limit")
 
     def __post_init__(self) -> None:
-        if self.times < 0 or self.seconds < 0 or isinstance(self.codes, str):
+        if not (self.times >= 0 and 0 <= self.seconds < 1e10) or isinstance(self.codes, str):
             raise UsageError("Retry takes a count and seconds that are not negative, and a list of error codes.")
 
     def delay(self, code: str, retries: int) -> float | None:

@@ -91,6 +91,8 @@ class Runtime:
         register(self.programs, (item.program for item in self._schedules if not isinstance(item.program, str)))
         if len({schedule.name for schedule in self._schedules}) < len(self._schedules):
             raise UsageError("Two schedules have the same name. Rename one.")
+        if len({webhook.id for webhook in self._webhooks}) < len(self._webhooks):
+            raise UsageError("Two webhooks have the same URL. Keep one.")
         self.database, self.concurrency, self.queues = database, concurrency, queues
         self.own_runs_only, self.dispatch = own_runs_only, dispatch
         """These five can be changed until the runtime is opened."""

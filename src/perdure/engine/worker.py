@@ -373,6 +373,8 @@ class Worker:
                     continue
                 for run_id in kept:
                     held[run_id].leased_until = began + lease
+                if any(not attempt.sealed for run_id, attempt in held.items() if run_id not in kept):
+                    pause = min(pause, 0.25)  # its row may only have been locked
                 now = time.monotonic()
                 if now - self._renewed_at > lease * 0.7:
                     self._recover_after = now + lease / 2

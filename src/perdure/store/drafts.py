@@ -6,13 +6,19 @@ from pydantic_core import from_json
 
 from perdure.core.events import Draft
 from perdure.core.jsontext import dumps
-from perdure.store.transaction import Transaction
+from perdure.store.transaction import Transaction, marks
 
 
 def write(tx: Transaction, drafts: Sequence[tuple[str, int, Draft]]) -> None:
     """Add new pieces, each given with its run and epoch. Those of an old epoch are never read."""
+    ids = [run for run, _, _ in drafts]
+    # Nothing would ever clear text that landed after its run had ended or been erased.
+    sql = f"SELECT id, epoch FROM perdure_runs WHERE id IN {marks(ids)} AND status = 'running'{tx.for_update}"
+    live = set(tx.rows(sql, ids))
     rows = [
-        (run, epoch, draft.after, draft.first + len(draft.pieces), dumps(draft.pieces)) for run, epoch, draft in drafts
+        (run, epoch, draft.after, draft.first + len(draft.pieces), dumps(draft.pieces))
+        for run, epoch, draft in drafts
+        if (run, epoch) in live
     ]
     tx.insert("perdure_drafts (run, epoch, after_seq, position, pieces)", rows)
     tx.notice.grew.update(row[0] for row in rows)

@@ -44,7 +44,9 @@ def renew(tx: Transaction, claimant: Claimant, held: Collection[str]) -> set[str
     """Extend the leases that this worker still has, and return their runs."""
     until = tx.now + claimant.lease_seconds
     tx.run("UPDATE perdure_workers SET alive_until = ? WHERE id = ?", (until, claimant.id))
-    sql = f"UPDATE perdure_runs SET lease_until = ? WHERE worker = ? AND id IN {marks(held)} RETURNING id"
+    # Waiting for one run that a frozen process has locked would cost all the others their leases.
+    sql = f"""UPDATE perdure_runs SET lease_until = ? WHERE id IN (
+                  SELECT id FROM perdure_runs WHERE worker = ? AND id IN {marks(held)}{tx.skip_locked}) RETURNING id"""
     return {run_id for (run_id,) in tx.rows(sql, (until, claimant.id, *held))}
 
 
