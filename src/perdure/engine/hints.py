@@ -160,12 +160,12 @@ class _PostgresLink:
     async def open(cls, url: str) -> AsyncIterator[Link]:
         from psycopg import AsyncConnection
 
-        from perdure.store.postgres import connection_options
+        from perdure.store.postgres import BACKEND_PID, connection_options
 
-        options: dict[str, Any] = connection_options(url) | {"prepare_threshold": None}
+        options: dict[str, Any] = connection_options(url)
         async with await AsyncConnection.connect(**options) as sender:
-            # A pooler makes up the process id. LISTEN through one would hear nothing, and litter its connections.
-            if await (await sender.execute("SELECT pg_backend_pid()")).fetchone() != (sender.info.backend_pid,):
+            # LISTEN through a pooler would hear nothing, and litter its connections.
+            if await (await sender.execute(BACKEND_PID)).fetchone() != (sender.info.backend_pid,):
                 yield cls(sender, None)
                 return
             async with await AsyncConnection.connect(**options) as listener:

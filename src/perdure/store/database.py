@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
@@ -173,11 +174,14 @@ class _Lane(threading.Thread):
                 error = StoreError("Another process has kept a lock in the database for too long.")
             for job in jobs:
                 job.error = error
+        report = partial(self._listener, tx.notice) if self._listener and tx else None
         for loop in {job.future.get_loop() for job in jobs}:
             with suppress(RuntimeError):  # the loop has closed, and nobody waits
-                loop.call_soon_threadsafe(_answer, [job for job in jobs if job.future.get_loop() is loop])
-        if self._listener and tx:
-            self._listener(tx.notice)
+                # The notice goes with the first answers, since waking a loop is the dearest part of this.
+                loop.call_soon_threadsafe(_answer, [job for job in jobs if job.future.get_loop() is loop], report)
+                report = None
+        if report:
+            report()
 
 
 def _perform(tx: Transaction, jobs: Sequence[_Job]) -> None:
@@ -193,7 +197,7 @@ def _perform(tx: Transaction, jobs: Sequence[_Job]) -> None:
             job.result = receipt
 
 
-def _answer(jobs: Sequence[_Job]) -> None:
+def _answer(jobs: Sequence[_Job], report: Callable[[], None] | None) -> None:
     for job in jobs:
         if job.future.done():
             continue
@@ -201,6 +205,8 @@ def _answer(jobs: Sequence[_Job]) -> None:
             job.future.set_exception(job.error)
         else:
             job.future.set_result(job.result)
+    if report:
+        report()
 
 
 class ThreadedDatabase:

@@ -1,8 +1,8 @@
-"""Connections to PostgreSQL. They keep no session state, so a transaction pooler can stand in between.
+"""Connections to PostgreSQL. Through a pooler they keep no session state, so transaction pooling works.
 
 Values are quoted by libpq and sent inside the SQL. Statements that return nothing then travel with the next
-one that does, or with the COMMIT, so most transactions take one round trip. Nothing is prepared, so no
-plan that was made for a small table outlives it.
+one that does, or with the COMMIT, so most transactions take one round trip. On a direct connection one run's
+append is prepared, since planning it costs as much as running it.
 """
 
 import math
@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import count
 from typing import Any, TypeVar
 
 from perdure.core.errors import StoreError, UsageError, missing_extra
@@ -27,9 +28,15 @@ except ImportError:
     raise missing_extra("PostgreSQL", "postgres") from None
 
 T = TypeVar("T")
+BACKEND_PID = "SELECT pg_backend_pid()"
+"""A pooler makes up the process id that it tells its client, so this gives another."""
 _RECONNECT_SECONDS = 10
 _CLOCK_SECONDS = 2
 _LOCK_MILLISECONDS = 200
+_PREPARED_VALUES = 50
+"""Enough for one run's few events. A large batch spreads its planning over many runs anyway."""
+_TYPES = {str: 25, int: 20}
+"""The server's numbers for text and bigint. All else in an append is double precision."""
 _DEFAULTS = {
     "application_name": "perdure",
     "connect_timeout": 5,
@@ -44,7 +51,11 @@ def connection_options(url: str) -> dict[str, Any]:
     # After a bare @ or / in a password, libpq takes part of it for the host: it would look that up, and quote it.
     if not re.match(r"\w+://[^/@]*[/@][^?]*@", url):
         with suppress(psycopg.Error):  # its text quotes the URL, password and all
-            return _DEFAULTS | conninfo_to_dict(url) | {"client_encoding": "UTF8", "autocommit": True}
+            return (
+                _DEFAULTS
+                | conninfo_to_dict(url)
+                | {"client_encoding": "UTF8", "autocommit": True, "prepare_threshold": None}
+            )
     raise UsageError("The PostgreSQL URL is not valid. Percent-encode any special characters in it.")
 
 
@@ -54,15 +65,17 @@ def _around_marks(sql: str) -> list[bytes]:
 
 
 class _Transaction(Transaction):
-    __slots__ = ("_begun", "_prelude", "_transformer", "_unsent")
+    __slots__ = ("_begun", "_prelude", "_prepared", "_transformer", "_unsent")
 
     for_update = " FOR UPDATE"
     skip_locked = " FOR UPDATE SKIP LOCKED"
     disposable = "UNLOGGED"
 
-    def __init__(self, connection: Any, now: float, transformer: Any, prelude: bytes) -> None:
+    def __init__(
+        self, connection: Any, now: float, transformer: Any, prelude: bytes, prepared: dict[Any, bytes] | None
+    ) -> None:
         super().__init__(connection, now)
-        self._transformer, self._prelude = transformer, prelude
+        self._transformer, self._prelude, self._prepared = transformer, prelude, prepared
         self._unsent: list[bytes] = []
         self._begun = False
 
@@ -80,7 +93,9 @@ class _Transaction(Transaction):
             statements[:0] = [self._prelude] if last else [b"BEGIN", self._prelude]
             self._begun = not last
         # libpq's blocking call gives up the GIL once. A cursor does so several times, and waits for it each time.
-        result = self.cursor.pgconn.exec_(b";".join(statements))
+        return self._read(self.cursor.pgconn.exec_(b";".join(statements)))
+
+    def _read(self, result: Any) -> list[Any]:
         if result.status == pq.ExecStatus.FATAL_ERROR:
             raise errors.error_from_result(result)
         if not result.ntuples:
@@ -107,8 +122,21 @@ class _Transaction(Transaction):
                              INSERT INTO {into} SELECT * FROM (VALUES {row_marks(rows)}) new
                              WHERE column1 IN (SELECT id FROM passed))
                          SELECT * FROM passed"""
-        self.run(update, [*parameters, *(value for row in rows for value in row)])
-        return self._send(last=whole)
+        values, prepared = [*parameters, *(value for row in rows for value in row)], self._prepared
+        if prepared is None or len(values) > _PREPARED_VALUES:
+            self.run(update, values)
+            return self._send(last=whole)
+        if self._unsent or not (whole or self._begun):
+            self._send(last=False)
+        types = tuple([_TYPES.get(type(value), 701) for value in values])
+        if not (name := prepared.get((update, types))):
+            name, numbers = b"perdure_%d" % len(prepared), count(1)
+            self._read(
+                self.cursor.pgconn.prepare(name, re.sub(r"\?", lambda _: f"${next(numbers)}", update).encode(), types)
+            )
+            prepared[update, types] = name
+        texts = [None if value is None else str(value).encode() for value in values]
+        return self._read(self.cursor.pgconn.exec_prepared(name, texts))
 
     def serialize(self, purpose: str) -> None:
         self.run("SELECT pg_advisory_xact_lock(hashtext(?))", (f"perdure {purpose}",))
@@ -127,12 +155,11 @@ class Postgres:
         # A worker that freezes inside a transaction must let go of its locks before its leases run out.
         # The server is not idle while it sends a large result that nobody reads, so that takes a second limit.
         limit = max(int(lease_seconds * 1000), 1000)
-        idle = f"SET LOCAL idle_in_transaction_session_timeout = {limit};SET LOCAL tcp_user_timeout = {limit}"
-        locks = f"SET LOCAL lock_timeout = {_LOCK_MILLISECONDS}"
-        self._preludes = {
-            True: f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED;{idle};{locks}".encode(),
-            False: f"SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;{idle}".encode(),
-        }
+        self._settings = (
+            f"idle_in_transaction_session_timeout = {limit}",
+            f"tcp_user_timeout = {limit}",
+            f"lock_timeout = {_LOCK_MILLISECONDS}",
+        )
         self._clock_offset = -math.inf
         self._connect(0)
         if (encoding := self._connection.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
@@ -144,23 +171,37 @@ class Postgres:
         while True:
             try:
                 self._connection = psycopg.connect(**self._options)
+                self._configure()
                 break
             except psycopg.OperationalError as error:
                 if time.monotonic() >= give_up:
                     raise _unavailable(error) from None
                 time.sleep(0.1)
-        self._transformer = Transformer(self._connection)
-        self._clock_read_at = -math.inf
+
+    def _configure(self) -> None:
+        connection = self._connection
+        self._transformer, self._clock_read_at = Transformer(connection), -math.inf
+        direct = connection.execute(BACKEND_PID).fetchone() == (connection.info.backend_pid,)
+        settings = ";".join(f"SET {'' if direct else 'LOCAL '}{setting}" for setting in self._settings)
+        if direct:
+            connection.execute(f"{settings};SET default_transaction_isolation = 'read committed'".encode())
+        self._prepared: dict[Any, bytes] | None = {} if direct else None
+        self._preludes = {
+            True: b"" if direct else f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED;{settings}".encode(),
+            False: f"SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;{'' if direct else settings}".encode(),
+        }
 
     def _now(self) -> float:
         """The server's clock, read now and then and carried forward, which saves a round trip."""
         if (asked_at := time.monotonic()) - self._clock_read_at > _CLOCK_SECONDS:
             sql = "SELECT CAST(extract(epoch FROM clock_timestamp()) AS DOUBLE PRECISION)"
-            ((reading,),) = self._connection.execute(sql, prepare=False).fetchall()
+            ((reading,),) = self._connection.execute(sql).fetchall()
             # It was read somewhere in the round trip. Correcting only by what that proves keeps a slow answer
             # from setting the time back, which would reorder the queue and shorten leases.
             self._clock_offset = min(max(self._clock_offset, reading - time.monotonic()), reading - asked_at)
             self._clock_read_at = asked_at
+            if self._prepared:  # a plan that was made for a small table must not outlive it
+                self._connection.execute("DISCARD PLANS")
         return time.monotonic() + self._clock_offset
 
     def _dropped(self) -> bool:
@@ -179,7 +220,9 @@ class Postgres:
             self._connect(_RECONNECT_SECONDS)
         try:
             try:
-                tx = _Transaction(self._connection, self._now(), self._transformer, self._preludes[write])
+                tx = _Transaction(
+                    self._connection, self._now(), self._transformer, self._preludes[write], self._prepared
+                )
                 result = body(tx)
                 tx.commit()
             except BaseException:
