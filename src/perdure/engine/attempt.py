@@ -51,7 +51,7 @@ class Attempt:
         self.worker, self.run, self.scope, self.limits = worker, claim.run, scope, scope.limits
         self.journal = Journal(worker.db, claim, self._committed, self.hear)
         self.queued = claim.events[0].data
-        self.state = State(self)
+        self.state = State(claim.events, self.record)
         self.deps: Any = None
         self.occurrences: dict[str, int] = {}
         """How often each step's name has come up in each branch."""
@@ -63,6 +63,7 @@ class Attempt:
         self._task: asyncio.Task[None] | None = None
         self._observers: Observers | None = None
         self._waits: dict[tuple[str, str | None], list[_Wait]] = {}
+        self._root = Branch(self)
         self._active = 1
         """Branches that are not waiting."""
         self._in_flight = self._abandonable = 0
@@ -86,9 +87,13 @@ class Attempt:
                 self.worker.finished(self)
             if not self._task.done():
                 await asyncio.wait([self._task], timeout=5)  # its `finally` blocks may still use `deps`
+        # Without these cycles the journal is freed now, and not by a garbage collection that scans every run.
+        self._task = self._observers = self._root.task = self.state.record = None
+        del self._root
 
     async def _main(self, cleanup: AsyncExitStack) -> None:
-        current.set(Branch(self, task=asyncio.current_task()))
+        self._root.task = asyncio.current_task()
+        current.set(self._root)
         current_step.set(None)
         program, events = self.scope.programs[self.run.program], self.journal.events
         try:

@@ -35,6 +35,10 @@ async def persist(operation: Callable[[], Awaitable[T]]) -> T:
             delay = min(delay * 2, 1.0)
 
 
+def _ignore(*_: object) -> None:
+    pass
+
+
 class Journal:
     def __init__(
         self, db: Database, claim: Claim, on_commit: Callable[[], None], on_receipt: Callable[[Receipt | None], None]
@@ -191,4 +195,5 @@ class Journal:
 
     def close(self) -> None:
         self.closed = self._releasing = True
+        self._on_commit = self._on_receipt = _ignore  # a reader may keep this long after the attempt
         self._wake_waiters()

@@ -1,27 +1,26 @@
 """`ctx.state`: a dict whose changes are journalled with the tool or step that made them."""
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from perdure.core.errors import UsageError
+from perdure.core.events import Event
 from perdure.core.jsontext import plain
-
-if TYPE_CHECKING:
-    from perdure.engine.attempt import Attempt
 
 
 class State:
-    def __init__(self, attempt: "Attempt") -> None:
-        self._attempt = attempt
+    def __init__(self, events: Sequence[Event], record: Callable[[str, dict[str, Any]], object]) -> None:
         self.values: dict[str, Any] = {}
+        self.record: Callable[[str, dict[str, Any]], object] | None = record
+        self._events, self._replayable = events, len(events)
         self._saved: dict[str, Any] = {}
         self._restored = 0
-        self._replayable = len(attempt.journal.events)
 
     def restore(self, through: int | None = None) -> None:
         """Apply the recorded changes up to an event. A workflow does so step by step, as it first happened."""
         through = min(through or self._replayable, self._replayable)
-        for event in self._attempt.journal.events[self._restored : through]:
+        for event in self._events[self._restored : through]:
             if event.type == "state.changed":
                 for target in self.values, self._saved:
                     target.update(plain(event.data["set"]))
@@ -29,17 +28,17 @@ class State:
                         target.pop(key, None)
         self._restored = max(self._restored, through)
 
-    def save_if_possible(self) -> None:
-        """After a failure, which may be that the state is not JSON."""
-        with suppress(UsageError):
-            self.save()
-
     def save(self) -> None:
-        if not (self.values or self._saved):
+        if not (self.values or self._saved) or not self.record:
             return
         now, saved = plain(self.values.copy(), "state"), self._saved
         changed = {key: value for key, value in now.items() if key not in saved or saved[key] != value}
         unset = [key for key in saved if key not in now]
         if changed or unset:
-            self._attempt.record("state.changed", {"set": changed, "unset": unset})
+            self.record("state.changed", {"set": changed, "unset": unset})
             self._saved = now
+
+    def save_if_possible(self) -> None:
+        """After a failure, which may be that the state is not JSON."""
+        with suppress(UsageError):
+            self.save()

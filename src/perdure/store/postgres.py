@@ -83,7 +83,7 @@ class _Transaction(Transaction):
         pieces, quote = _around_marks(sql), self._transformer.as_literal
         joined = [b""] * (2 * len(pieces) - 1)
         joined[::2] = pieces
-        joined[1::2] = [b"NULL" if value is None else quote(value) for value in parameters]
+        joined[1::2] = [b" %d" % v if type(v) is int else b"NULL" if v is None else quote(v) for v in parameters]
         self._unsent.append(b"".join(joined))
 
     def _send(self, *, last: bool) -> list[Any]:
