@@ -1,14 +1,15 @@
 """What must hold on every wire, and what each provider needs sent back."""
 
 import json
+from dataclasses import replace
 from typing import Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
 from perdure.core.errors import ModelError, UsageError
 from perdure.core.messages import Media, Message, Native, Text, Thinking, ToolCall
-from perdure.core.model import OutputSpec
+from perdure.core.model import OutputSpec, ToolSpec
 from tests.models.oracles import check_request
 from tests.models.wires import HELLO, TOOL, WIRES, answer, anthropic, ask, connect, gemini, responses, results
 from tests.provider import Response, fails, whole
@@ -41,6 +42,10 @@ class Defaulted(BaseModel):
 
 class Short(BaseModel):
     name: str = Field(max_length=3)
+
+
+class Mixed(BaseModel):
+    size: Literal[1, "all"]
 
 
 def output(model):
@@ -93,6 +98,7 @@ async def test_another_models_conversation_fits_the_sdks_request_type(provider, 
         (Counts, "gemini"),
         (Defaulted, "anthropic gemini"),
         (Short, ""),
+        (Mixed, "gemini"),
     ],
 )
 async def test_a_schema_is_native_only_where_nothing_is_lost(provider, wire, model, native):
@@ -220,3 +226,44 @@ async def test_a_malformed_gemini_call_is_worth_another_try(provider):
     with pytest.raises(ModelError, match="MALFORMED_FUNCTION_CALL") as caught:
         await ask(connect("gemini", provider))
     assert caught.value.code == "bad_reply"
+
+
+@every_wire
+async def test_tuples_and_choices_at_the_root_are_sent_as_providers_take_them(provider, wire):
+    pair = {"type": "array", "prefixItems": [{"type": "integer"}, {"type": "string"}], "maxItems": 2}
+    schema = {
+        "oneOf": [{"properties": {"pair": pair}, "required": ["pair"]}, {"$ref": "#/$defs/Many"}],
+        "$defs": {"Many": {"properties": {"many": {"type": "array"}}}},
+    }
+    before = json.dumps(schema)
+    sent = connect(wire, provider)._tool(ToolSpec("f", "", schema))
+    *_, sent = (value for value in sent.get("function", sent).values() if isinstance(value, dict))
+    assert ("oneOf" in sent, "oneOf" in sent["description"], json.dumps(schema)) == (False, True, before)
+    assert [field["items"] for field in sent["properties"].values()] == [{"anyOf": pair["prefixItems"]}, {}]
+
+
+@pytest.mark.parametrize(
+    ("field", "count", "native"), [((int, 0), 12, True), ((int, 0), 13, False), ((int | None, ...), 9, False)]
+)
+async def test_anthropic_is_not_sent_a_schema_past_its_limits(provider, field, count, native):
+    half = create_model("Half", **{f"f{n}": field for n in range(count)})
+    provider.add(answer("anthropic"))
+    await ask(connect("anthropic", provider), output=output(create_model("Whole", a=half, b=half)))
+    assert ("output_config" in provider.requests[0]) == native
+
+
+@pytest.mark.parametrize(("limit", "thinking"), [(9000, 8000), (3000, 1500), (500, None)])
+async def test_anthropics_thinking_fits_inside_the_limit(provider, limit, thinking):
+    provider.add(answer("anthropic"))
+    model = connect("anthropic", provider, thinking={"type": "enabled", "budget_tokens": 8000})
+    await ask(model, settings={"max_tokens": limit})
+    assert provider.requests[0].get("thinking", {}).get("budget_tokens") == thinking
+
+
+async def test_reasoning_goes_when_a_filter_has_replaced_the_text_that_followed_it(provider):
+    reasoning = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "secret"}
+    provider.default = responses(reasoning, {"type": "message", "id": "msg_1", "content": [{"type": "output_text"}]})
+    model = connect("openai-responses", provider)
+    message = (await ask(model)).message
+    await ask(model, HELLO, replace(message, parts=(message.parts[0], Text("***"))), HELLO)
+    assert "rs_1" not in json.dumps(provider.requests[1])

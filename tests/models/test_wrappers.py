@@ -90,3 +90,10 @@ async def test_text_tools_with_a_model_that_strays(provider):
     assert (await ask(model, tools=[TOOL])).message.calls[0].problem
     with pytest.raises(ModelError, match="neither"):
         await ask(model, tools=[TOOL])
+
+
+async def test_a_thought_that_mentions_the_final_answer_is_still_a_thought(provider):
+    provider.add(stream(*"Thought: before the final answer: SECRET\nAction: f\nAction Input: {}"))
+    seen = []
+    reply = await ask(TextTools(provider.model()), tools=[TOOL], seen=seen)
+    assert ([call.name for call in reply.message.calls], shown(seen)) == (["f"], "")

@@ -1,6 +1,7 @@
 """Anthropic's Messages API. Signed thinking and provider-side blocks go back unchanged and in order."""
 
 import re
+from functools import cache
 from typing import Any
 
 from perdure.core.errors import ModelError
@@ -8,7 +9,7 @@ from perdure.core.messages import Media, Message, Native, Part, Text, Thinking, 
 from perdure.core.model import ModelRequest, OnDelta, OutputSpec, Stop, ToolSpec
 from perdure.core.usage import Usage
 from perdure.models.failures import failure
-from perdure.models.schema import asking_for, closed, is_recursive, object_root
+from perdure.models.schema import asking_for, closed, is_recursive, object_root, subschemas
 from perdure.models.wire import (
     Reader,
     Wire,
@@ -22,6 +23,7 @@ from perdure.models.wire import (
 
 _CACHED = {"cache_control": {"type": "ephemeral"}}
 _IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_MOST_OPTIONAL, _MOST_UNIONS, _LEAST_THINKING_TOKENS = 24, 16, 1_024
 _STOPS: dict[str, Stop] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
@@ -38,7 +40,7 @@ class Anthropic(Wire):
     def __init__(self, name: str, **options: Any) -> None:
         super().__init__(name, **options)
         # The API insists on a limit, and refuses one above the model's own.
-        self._max_tokens = 32_000 if re.match(r"claude-[a-z]", name) else 4_096
+        self._reply_tokens = 32_000 if re.match(r"claude-[a-z]", name) else 4_096
         self._takes_schemas = bool(re.match(r"claude-[a-z]+-(?!4-([01]\b|20))", name))
 
     def _url(self, base_url: str) -> str:
@@ -54,7 +56,7 @@ class Anthropic(Wire):
         instructions, cached = request.instructions, _CACHED if self.cache else {}
         # The mark at the top moves along with the conversation. The one on the instructions is shared
         # by all conversations.
-        fields: dict[str, Any] = {"model": self.model_id, "stream": True, "max_tokens": self._max_tokens}
+        fields: dict[str, Any] = {"model": self.model_id, "stream": True, "max_tokens": self._reply_tokens}
         fields |= cached
         if output := request.output:
             if self._takes_schemas and (schema := _schema(output)):
@@ -70,6 +72,10 @@ class Anthropic(Wire):
         if effort := settings.pop("reasoning_effort", None):
             fields["thinking"] = {"type": "adaptive"}
             fields.setdefault("output_config", {})["effort"] = effort
+        if (limit := settings.get("max_tokens")) and (settings.get("thinking") or {}).get("budget_tokens", 0) >= limit:
+            # A budget may have lowered the limit, and the API wants the thinking to fit inside it.
+            fits = limit // 2 >= _LEAST_THINKING_TOKENS
+            settings["thinking"] = settings["thinking"] | {"budget_tokens": limit // 2} if fits else None
         if not tools:
             settings.pop("tool_choice", None)
         messages = self._history(request.messages)
@@ -105,9 +111,25 @@ class Anthropic(Wire):
 
 def _schema(output: OutputSpec) -> Any:
     if "anthropic" not in output.cache:
-        usable = not is_recursive(output.schema)
-        output.cache["anthropic"] = usable and closed(output.schema, {"format"}, optional=True)
+        schema = not is_recursive(output.schema) and closed(output.schema, {"format"}, optional=True)
+        output.cache["anthropic"] = schema and _compiles(schema) and schema
     return output.cache["anthropic"]
+
+
+def _compiles(schema: dict[str, Any]) -> bool:
+    """The API refuses a schema with too many choices. A definition counts each time that it is used."""
+
+    @cache
+    def count(ref: str) -> tuple[int, int]:
+        optional = unions = 0
+        for node in subschemas(schema["$defs"][ref.removeprefix("#/$defs/")] if ref else schema | {"$defs": {}}):
+            inner = count(node["$ref"]) if "$ref" in node else (0, 0)
+            optional += inner[0] + len(node.get("properties", {}).keys() - set(node.get("required", ())))
+            unions += inner[1] + ("anyOf" in node or isinstance(node.get("type"), list))
+        return optional, unions
+
+    optional, unions = count("")
+    return optional <= _MOST_OPTIONAL and unions <= _MOST_UNIONS
 
 
 def _media(media: Media) -> dict[str, Any]:

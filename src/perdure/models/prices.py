@@ -2,7 +2,16 @@
 
 from typing import NamedTuple
 
+from perdure.core.errors import ModelError
 from perdure.core.usage import Usage
+
+
+class BilledError(ModelError):
+    """A call that failed after the model had begun to write, and so must be paid for."""
+
+    def __init__(self, error: ModelError, usage: Usage) -> None:
+        super().__init__(str(error), retry_after_seconds=error.retry_after_seconds)
+        self.code, self.usage = error.code, usage
 
 
 class Price(NamedTuple):

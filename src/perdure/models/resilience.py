@@ -4,12 +4,15 @@ import asyncio
 from collections import deque
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import reduce
 from time import monotonic
 
 from perdure.core.errors import ModelError, UsageError
 from perdure.core.model import DeltaType, Model, ModelRequest, Reply
+from perdure.core.usage import Usage
 from perdure.models import context_window, resolve
-from perdure.models.prices import Price
+from perdure.models.prices import BilledError, Price
+from perdure.models.tokens import REPLY_TOKENS
 
 _SLEEP_SECONDS = 2
 """A longer wait for a rate cap is left to the run, which can park and free its worker."""
@@ -36,6 +39,10 @@ class Wrapper:
     @property
     def context_window(self) -> int | None:
         return context_window(self.model)
+
+    @property
+    def max_tokens(self) -> int:
+        return getattr(self.model, "max_tokens", REPLY_TOKENS)
 
     async def respond(self, request: ModelRequest) -> Reply:
         return await self.model.respond(replace(request, model=self.model))
@@ -139,8 +146,13 @@ class Fallback:
     def context_window(self) -> int | None:
         return min(filter(None, map(context_window, self.models)), default=None)
 
+    @property
+    def max_tokens(self) -> int:
+        return min(model.max_tokens for model in self.models)
+
     async def respond(self, request: ModelRequest) -> Reply:
         errors: list[ModelError] = []
+        wasted: list[Usage] = []
         shown = False
 
         def on_delta(type: DeltaType, text: str) -> None:
@@ -152,12 +164,17 @@ class Fallback:
             if shown:
                 on_delta("text.reset", "")
             try:
-                return await model.respond(replace(request, on_delta=on_delta))
+                reply = await model.respond(replace(request, on_delta=on_delta))
             except ModelError as error:
-                if error.code == "refused":
-                    raise
                 errors.append(error)
+                if isinstance(error, BilledError):
+                    wasted.append(error.usage)
+                if error.code == "refused":
+                    errors = [error]
+                    break
+            else:
+                return replace(reply, usage=reduce(Usage.plus, wasted, reply.usage)) if wasted else reply
         # The chain is worth another try as soon as any of its models is, or once the input is shorter.
         best = min(errors, key=lambda e: (not e.retryable, e.code != "context_too_long", e.retry_after_seconds or 0))
         best.args = (" ".join(map(str, errors)),)
-        raise best
+        raise BilledError(best, reduce(Usage.plus, wasted)) if wasted else best

@@ -90,6 +90,8 @@ class OpenAIResponses(Wire):
         parts = list(self._sendable(message))
         # An item's id ties it to the reasoning before it, so the two go back together or not at all.
         linked = all(part.native for part in parts if isinstance(part, Thinking))
+        if any(isinstance(part, Thinking) and "encrypted_content" in (part.native or ()) for part in parts):
+            linked &= all(part.native for part in parts if isinstance(part, Text))  # a filter's new text has no id
         items: list[dict[str, Any]] = []
         for part in parts:
             native = (getattr(part, "native", None) if linked else None) or {}

@@ -3,13 +3,14 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from perdure.core.jsontext import dumps
+from perdure.core.jsontext import dumps, loads
 from perdure.core.model import OutputSpec
 
 _NOTES = {"title", "description"}
 _IGNORED = {"default", "examples", "discriminator", "deprecated", "readOnly", "writeOnly", "$schema"}
 _SHAPE = {"type", "properties", "required", "additionalProperties", "items", "anyOf", "enum", "const"}
 _SHAPE |= {"$ref", "$defs"}
+_BRANCHES = ("anyOf", "oneOf", "allOf")
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
 
 OPENAI_KEYWORDS = frozenset(
@@ -37,7 +38,7 @@ def closed(schema: dict[str, Any], keywords: Collection[str], *, optional: bool 
         node = {key: value for key, value in node.items() if key not in _IGNORED}
         if (
             any(key not in keywords for key in node.keys() - _SHAPE - _NOTES)
-            or not node.keys() & {"type", "anyOf", "$ref", "enum", "const"}
+            or not node.keys() & {"type", "anyOf", "$ref"}
             or node.get("format", "date") not in _FORMATS
             or any(mark in node.get("pattern", "") for mark in ("(?", "\\b", "\\1"))
             or (node.get("type") == "array" and "items" not in node)
@@ -81,8 +82,8 @@ def subschemas(node: Any) -> Iterator[dict[str, Any]]:
     if isinstance(node, dict):
         yield node
         children = [node.get("items"), node.get("additionalProperties")]
-        children += [child for key in ("properties", "$defs") for child in node.get(key, {}).values()]
-        children += [child for key in ("anyOf", "oneOf", "allOf", "prefixItems") for child in node.get(key, ())]
+        children += [child for key in ("properties", "$defs", "definitions") for child in node.get(key, {}).values()]
+        children += [child for key in (*_BRANCHES, "prefixItems") for child in node.get(key, ())]
         for child in children:
             yield from subschemas(child)
 
@@ -106,8 +107,41 @@ def openai_strict(output: OutputSpec) -> Any:
 
 
 def object_root(parameters: dict[str, Any]) -> dict[str, Any]:
-    """A tool's parameters with the two keys that providers insist on."""
-    return {"type": "object", "properties": {}, **parameters}
+    """A tool's parameters as providers insist on them. A call is still validated against the original."""
+    schema: dict[str, Any] = {"type": "object", "properties": {}, **parameters}
+    if any(map(_lacks_items, subschemas(schema))):
+        schema = loads(dumps(schema))
+        for node in filter(_lacks_items, subschemas(schema)):
+            places = node.get("prefixItems") if "maxItems" in node else None
+            node["items"] = {"anyOf": places} if places else {}
+    # OpenAI and Anthropic refuse these at the root, so the model gets their properties, and the rule in words.
+    if rule := {key: schema.pop(key) for key in (*_BRANCHES, "$ref", "not", "enum") if key in schema}:
+        found: dict[str, list[Any]] = {}
+        for branch in _branches(rule, schema, set()):
+            for name, field in branch.get("properties", {}).items():
+                if field not in found.setdefault(name, []):
+                    found[name].append(field)
+        joined = {name: fields[0] if len(fields) == 1 else {"anyOf": fields} for name, fields in found.items()}
+        schema["properties"] = joined | schema["properties"]
+        schema["description"] = f"{schema.get('description', '')} The arguments must fit {dumps(rule)}".lstrip()
+    return schema
+
+
+def _lacks_items(node: dict[str, Any]) -> bool:
+    """OpenAI refuses such an array, which is how Pydantic writes a tuple."""
+    return "array" in node.get("type", "") and "items" not in node
+
+
+def _branches(node: Any, root: dict[str, Any], seen: set[str]) -> Iterator[dict[str, Any]]:
+    if isinstance(node, dict):
+        yield node
+        if (ref := node.get("$ref")) and ref not in seen:
+            seen.add(ref)
+            section, _, name = ref.removeprefix("#/").partition("/")
+            yield from _branches(root.get(section, {}).get(name), root, seen)
+        for key in _BRANCHES:
+            for branch in node.get(key, ()):
+                yield from _branches(branch, root, seen)
 
 
 def asking_for(output: OutputSpec, instructions: str) -> str:

@@ -11,6 +11,7 @@ from perdure.core.errors import ModelError
 from perdure.core.jsontext import dumps
 from perdure.core.messages import Message, Part, Text, Thinking, ToolCall, wire_name
 from perdure.core.model import DeltaType, ModelRequest, OnDelta, Reply
+from perdure.models.prices import BilledError
 from perdure.models.resilience import Wrapper
 from perdure.models.schema import asking_for
 from perdure.models.wire import result_text, unfence
@@ -37,8 +38,9 @@ def _label(words: str) -> re.Pattern[str]:
 
 _THOUGHT, _ACTION, _INPUT = _label("Thought"), _label("Action"), _label("Action Input")
 _OBSERVATION = _label("Observation[^:\n]*")
-# Small models often put the answer on the same line as the thought.
-_ANSWER = re.compile(r"\**Final Answer\**:(?:\*\*)?", re.IGNORECASE)
+# Small models often put the answer on the same line as the thought. There, only a capital tells the label from prose.
+_ANSWER = re.compile(r"(?:^[ \t*#]{0,8}f|\*{0,3}F)(?i:inal Answer)\*{0,3}:(?:\*\*)?", re.MULTILINE)
+_LABEL_CHARS = 32
 
 
 class TextTools(Wrapper):
@@ -69,7 +71,8 @@ class TextTools(Wrapper):
             return reply
         thought, calls, answer = _parse(reply.message.text)
         if not (calls or answer) and reply.stop == "end":
-            raise ModelError(f"{self.name} wrote neither an action nor a final answer.", code="bad_reply")
+            error = ModelError(f"{self.name} wrote neither an action nor a final answer.", code="bad_reply")
+            raise BilledError(error, reply.usage)
         parts: list[Part] = [part for part in reply.message.parts if isinstance(part, Thinking)]
         if thought:
             parts.append(Thinking(thought))
@@ -101,7 +104,8 @@ class _Stream:
         else:
             self._held += text
             # Two more characters show whether the label ends in bold marks.
-            if ":" in self._held[-len(text) - 2 : -2] and _answer_label(self._held[:-2]):
+            end = len(self._held) - 2
+            if _ANSWER.search(self._held, max(end - len(text) - _LABEL_CHARS, 0), end) and _answer_label(self._held):
                 label = _answer_label(self._held)
                 assert label
                 self.finish(_parse(self._held)[0], "")

@@ -6,6 +6,8 @@ from perdure.core.jsontext import dumps
 from perdure.core.messages import Media, Message, Native, Part, ToolCall, ToolResult
 from perdure.core.model import ModelRequest
 
+REPLY_TOKENS = 4_096
+"""A `max_tokens` that any model accepts."""
 _FRAMING_TOKENS = 4
 _IMAGE_TOKENS = 1_200
 

@@ -8,6 +8,7 @@ import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache, partial
 from importlib import import_module
 from typing import Any, ClassVar
@@ -22,12 +23,20 @@ from perdure.core.model import ModelRequest, OnDelta, Reply, Stop, ToolSpec
 from perdure.core.usage import Usage
 from perdure.models import check_allowed
 from perdure.models.catalog import Listing, listing
-from perdure.models.prices import Price
+from perdure.models.prices import BilledError, Price
 from perdure.models.services import SERVICES, Service
-from perdure.models.tokens import estimate_tokens, request_tokens
+from perdure.models.tokens import REPLY_TOKENS, estimate_tokens, request_tokens
 
 _DETAIL_CHARS = 1_000
 _SECRET_CHARS = 6
+_MALFORMED = (LookupError, TypeError, AttributeError)
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_REPLY_LIMITS = (
+    (r"gpt-4o(?!-2024-05)|gpt-5.*chat", 16_384),
+    (r"gpt-4\.1", 32_768),
+    (r"gpt-5|o[34]", 100_000),
+    (r"gemini-(2\.5|3)(?!.*(image|tts))", 65_536),
+)
 
 
 class Reader(ABC):
@@ -77,6 +86,7 @@ class Wire(ABC):
     """
 
     default_service: ClassVar[str]
+    _reply_tokens: int | None = None
 
     def __init__(
         self,
@@ -128,6 +138,13 @@ class Wire(ABC):
     def context_window(self) -> int | None:
         return self._context_window or self._listing().context_window
 
+    @property
+    def max_tokens(self) -> int:
+        """The longest reply that it is set to write, or known to be able to. A budget may ask for less."""
+        given = [*map(self.settings.get, _LIMIT_FIELDS), self._reply_tokens]
+        known = (tokens for pattern, tokens in _REPLY_LIMITS if re.match(pattern, self.model_id))
+        return next(filter(None, given), None) or next(known, REPLY_TOKENS)
+
     async def respond(self, request: ModelRequest) -> Reply:
         check_allowed(self.name)
         body = self._body(request)
@@ -139,7 +156,7 @@ class Wire(ABC):
             parts, usage = reader.parts(), reader.usage()
         except ModelError as error:
             problem = error
-        except (LookupError, TypeError, AttributeError) as error:
+        except _MALFORMED as error:
             problem = ModelError(f"The reply is not in this API's format ({error!r})", code="bad_reply")
         else:
             self._drop_repeated_ids(parts, body)
@@ -149,6 +166,8 @@ class Wire(ABC):
             return Reply(message, self._charge(usage, request, message), reader.stop)
         if problem.code == "rate_limit" and self._can_never_fit(request, str(problem)):
             problem = ModelError(str(problem), code="context_too_long")
+        if wasted := self._wasted(reader, request):
+            problem = BilledError(problem, wasted)
         # Raised out here so that the original, which may quote a key, is not its context.
         raise self._explain(problem)
 
@@ -249,6 +268,19 @@ class Wire(ABC):
         if (usage.cost is None or self._price) and (price := self.price):
             return Usage(*usage[:-1], price.cost(usage))
         return usage
+
+    def _wasted(self, reader: Reader, request: ModelRequest) -> Usage | None:
+        """What a failed call cost, if the model had begun on it."""
+        usage, parts = None, list[Part]()
+        with suppress(ModelError, *_MALFORMED):
+            usage = reader.usage()
+            parts = reader.parts()
+        message = Message("assistant", tuple(parts))
+        if usage and usage.input_tokens:  # the count of output comes last, if at all
+            usage = usage._replace(output_tokens=max(usage.output_tokens, estimate_tokens([message])))
+        elif not parts:
+            return None
+        return self._charge(usage, request, message)
 
     def _can_never_fit(self, request: ModelRequest, detail: str) -> bool:
         """Gemini and Azure answer an oversized prompt with a rate limit, which no wait would lift."""
@@ -354,7 +386,8 @@ def media_as_text(media: Media) -> str:
     """What a model is told of a file that it cannot take. A text file is simply quoted."""
     label = f"{media.name or media.url or 'A file'} ({media.media_type})"
     if media.data and re.match(r"text/|application/(.*\+)?(json|xml|yaml)$", media.media_type):
-        return f"{label}:\n{base64.b64decode(media.data).decode(errors='replace')}"
+        with suppress(ValueError):
+            return f"{label}:\n{base64.b64decode(media.data).decode(errors='replace')}"
     return f"[{label} was attached, but this model cannot read it.]"
 
 

@@ -47,6 +47,7 @@ class LocalModel:
         self._tiny = bool(re.search(r"smollm2-\d+m", Path(self._source).name.lower()))
         steady = {"temperature": 0, "max_tokens": 1024} if self._smol else {}
         self._settings: dict[str, Any] = {"parallel_tool_calls": True, **steady, **settings}
+        self.max_tokens: int = self._settings.get("max_tokens") or context_window
         self._connection: tuple[Server, OpenAIChat] | None = None
 
     def prepare(self) -> Path:
