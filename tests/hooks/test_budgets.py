@@ -5,10 +5,12 @@ import pytest
 
 from perdure import Agent, Context, Message, Reply, RunFailed, Runtime, Text, Tool, UsageError, workflow
 from perdure.hooks import Budget, Summarize, When
-from perdure.models import Price
+from perdure.models import Fallback, Price
 from perdure.testing import Clock, ScriptedModel, call
 from tests.agent.support import calls_then, until
-from tests.provider import Provider, calls
+from tests.provider import Provider, Response, calls, chunk, hangs, says
+
+UNFINISHED = Response([chunk(content="word " * 400)])
 
 
 async def step():
@@ -162,3 +164,45 @@ async def test_money_cannot_be_budgeted_without_a_price():
 def test_a_senseless_budget_is_refused(options):
     with pytest.raises(UsageError):
         Budget(**options)
+
+
+@pytest.mark.parametrize("amount", [{"tokens": 500}, {"cost": 1000}])
+async def test_a_reply_may_be_no_longer_than_the_budget_has_room_for(amount):
+    async with Provider(says("Once upon", finish="length")) as provider:
+        model = provider.model("gpt-5", price=Price(2e6, 2e6))
+        assert await code_of(Agent(model=model, hooks=[Budget(**amount)]).run("Go")) == "budget_exceeded"
+    assert 490 < provider.requests[0]["max_completion_tokens"] < 500
+
+
+@pytest.mark.parametrize(("options", "tokens"), [({"max_tokens": 100}, 500), ({}, 50_000)])
+async def test_a_budget_never_asks_for_more_than_the_model_is_set_or_known_to_write(options, tokens):
+    async with Provider("Hi") as provider:
+        await Agent(model=Fallback(provider.model(**options)), hooks=[Budget(tokens=tokens)]).run("Go")
+    assert provider.requests[0].get("max_tokens") == options.get("max_tokens")
+
+
+async def test_stopping_a_reply_before_its_end_does_not_make_it_free(database):
+    async with Provider(default=hangs("word " * 400)) as provider:
+        agent = Agent(model=provider.model(price=Price(1, 1)), hooks=[Budget(tokens=500, per="user")])
+        async with Runtime([agent], database=database) as runtime:
+            run = await runtime.submit(agent, "Go", user="a")
+            await until(run, "text.delta")
+            await run.cancel()
+            await until(run, "run.cancelled")
+            usage = await runtime.usage()
+            assert (usage.output_tokens, usage.estimated_calls, usage.cost > 0) == (500, 1, True)
+            assert await turn(runtime, user="a") == "budget_exceeded"
+
+
+@pytest.mark.parametrize("chained", [False, True])
+async def test_streams_that_keep_dying_spend_the_budget(chained):
+    async with Provider(default=UNFINISHED) as provider:
+        model = Fallback(provider.model("a"), provider.model("b")) if chained else provider.model()
+        assert await code_of(Agent(model=model, hooks=[Budget(tokens=1000)]).run("Go")) == "budget_exceeded"
+    assert len(provider.requests) == 2
+
+
+async def test_a_fallback_pays_for_the_model_that_died():
+    async with Provider(UNFINISHED, "Hi") as provider:
+        usage = (await Agent(model=Fallback(provider.model("a"), provider.model("b"))).run("Go")).usage
+    assert (usage.calls, usage.estimated_calls, usage.output_tokens > 500) == (2, 1, True)

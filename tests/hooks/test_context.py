@@ -151,3 +151,9 @@ async def test_nothing_is_summarised_when_switched_off_or_when_a_window_suffices
 def test_senseless_sizes_are_refused(make):
     with pytest.raises(UsageError):
         make()
+
+
+async def test_a_useless_summary_is_not_paid_for_in_every_round():
+    model = scripted(*rounds_of(look, 8), "Done.", summary=" ")
+    await Agent(model=model, tools=[look], hooks=[Summarize(trigger_messages=4)]).run("Now", history=chat(10))
+    assert sum(map(is_summary, model.requests)) == 1

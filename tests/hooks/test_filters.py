@@ -116,3 +116,9 @@ async def test_each_side_can_be_switched_off():
 def test_senseless_terms_are_refused(make):
     with pytest.raises(UsageError):
         make()
+
+
+async def test_a_text_file_is_masked():
+    file = Media.from_bytes(b"name,jo@example.com", "text/csv")
+    result = await Agent(model=ScriptedModel("Hi"), hooks=[RedactPII()]).run(file)
+    assert result.messages[0].parts == (Media.from_bytes(b"name,[EMAIL]", "text/csv"),)

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from perdure import Agent, ModelError, RunFailed, Runtime, Tool, ToolError
-from perdure.hooks import Guardrail, findings
+from perdure import Agent, Media, ModelError, RunFailed, Runtime, Tool, ToolError
+from perdure.hooks import Blocklist, Guardrail, findings
 from perdure.testing import ScriptedModel, call
 from tests.agent.support import of_type, results, said
 
@@ -151,3 +151,23 @@ async def test_a_check_that_asks_another_agent_is_billed(when):
         return None if (await judge.run(text)).output else "Unsafe."
 
     assert (await Agent(model=ScriptedModel("Hi"), hooks=[Guardrail(safe, when=when)]).run("Hello")).usage.calls == 2
+
+
+@pytest.mark.parametrize("hook", [Guardrail(no_poison), Guardrail(no_poison, when="beside"), Blocklist("poison")])
+@pytest.mark.parametrize(
+    ("input", "history"),
+    [
+        ("Go on", [{"role": "user", "content": "poison"}]),
+        (["Read this", Media.from_bytes(b"poison", "text/plain")], None),
+        ([Media("x/y", "AAAA", name="poison")], None),
+        ({"type": "media", "media_type": "image/png", "data": "poison"}, None),
+        ([{"type": "media", "media_type": "image/png", "ask": "poison"}], None),
+    ],
+)
+async def test_no_text_reaches_the_model_unchecked(hook, input, history):
+    model = ScriptedModel(respond=lambda request: "Hi")
+    async with Runtime([Agent(model=model, hooks=[hook])], database="memory:") as runtime:
+        with pytest.raises(RunFailed) as failure:
+            await (await runtime.submit("agent", input, history=history, conversation="c")).result()
+        await (await runtime.submit("agent", "Hello", conversation="c")).result()
+    assert (failure.value.code, said(model.requests[-1])) == ("blocked", ["Hello"])

@@ -4,10 +4,11 @@ What was spent is always read from the store, which is why a crash or another wo
 """
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Hashable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Literal, get_args
 from weakref import WeakKeyDictionary
 
@@ -15,19 +16,22 @@ from perdure import models
 from perdure.core import clock
 from perdure.core.clock import seconds_of
 from perdure.core.errors import Abort, UsageError
-from perdure.core.model import ModelRequest, Reply
+from perdure.core.model import DeltaType, ModelRequest, Reply
 from perdure.core.usage import Usage
 from perdure.engine.attempt import Attempt
 from perdure.engine.context import Context
 from perdure.engine.journal import persist
 from perdure.engine.worker import Worker
-from perdure.models.tokens import request_tokens
+from perdure.models.prices import BilledError
+from perdure.models.tokens import REPLY_TOKENS, request_tokens
 from perdure.store import reads, rows
 from perdure.store.transaction import Transaction
 
 Per = Literal["family", "run", "user", "tenant"]
 _REPLY_TOKENS = 1_000
 """What a call in flight is taken to write, unless it has `max_tokens`."""
+_LEAST_REPLY_TOKENS = 16
+"""OpenAI refuses a lower limit."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -93,9 +97,19 @@ class Meter:
         attempt.queued = {**attempt.queued, "budgets": self._terms}  # where new children get them from
         accounts = {"run": run.id, "family": run.root, "user": (run.tenant, run.user_id), "tenant": run.tenant}
         self._accounts: set[Hashable] = {(terms["per"], accounts[terms["per"]]) for terms in self._terms}
+        self._billed = attempt.journal.usage
+        self._running: dict[_Ticket, Usage] = {}
+
+    def bill(self, usage: Usage) -> None:
+        self._billed = self._billed.plus(usage)
+        self._post()
+
+    def _post(self) -> None:
+        # A run that is stopped is stored before its call hears of it, so the total always includes calls in flight.
+        self._attempt.journal.usage = reduce(Usage.plus, self._running.values(), self._billed)
 
     async def respond(self, request: ModelRequest, call: Callable[[ModelRequest], Awaitable[Reply]]) -> Reply:
-        """Make a call if every budget has room for its input."""
+        """Make a call if every budget has room for its input, and let it write no more than is left."""
         price = getattr(request.model, "price", None)
         if any(terms["cost"] is not None for terms in self._terms) and not models.priced(request.model):
             raise UsageError(
@@ -103,35 +117,76 @@ class Meter:
                 "Give the model a price=, or budget in tokens.",
                 code="unknown_price",
             )
-        least = Usage(request_tokens(request), calls=1)
-        expected = least._replace(output_tokens=request.settings.get("max_tokens") or _REPLY_TOKENS)
-        if price:
-            least, expected = (usage._replace(cost=price.cost(usage)) for usage in (least, expected))
+        sent, limit = request_tokens(request), request.settings.get("max_tokens")
+
+        def estimate(written: int) -> Usage:
+            usage = Usage(sent, written, calls=1, estimated_calls=1)
+            return usage._replace(cost=price.cost(usage) if price else None)
+
         worker = self._attempt.worker
         queue = _tickets.setdefault(worker, [])
-        ticket = _Ticket(self._accounts, expected, worker.loop.create_future())
+        ticket = _Ticket(self._accounts, estimate(limit or _REPLY_TOKENS), worker.loop.create_future())
         queue.append(ticket)
         try:
-            timer = asyncio.timeout(await self._admit(ticket, queue, least))
+            seconds, room = await self._admit(ticket, queue, estimate(0))
+            if capped := room < (limit or getattr(request.model, "max_tokens", REPLY_TOKENS)):
+                settings = {**request.settings, "max_tokens": max(int(room), _LEAST_REPLY_TOKENS)}
+                request = replace(request, settings=settings)
             try:
-                async with timer:
-                    reply = await call(request)
+                async with asyncio.timeout(seconds) as timer:
+                    reply = await self._watch(ticket, request, call, estimate)
             except TimeoutError:
                 if timer.expired():
                     raise _exceeded("time") from None
                 raise
+            except BilledError:
+                await self._attempt.journal.sync()
+                raise
             await self._attempt.journal.sync()  # before the ticket goes, so that others see one or the other
+            if capped and reply.stop == "length":
+                raise Abort(
+                    "The reply was cut off because the budget is spent. Raise the budget, or narrow the task.",
+                    code="budget_exceeded",
+                )
             return reply
         finally:
             queue.remove(ticket)
             ticket.billed.set_result(None)
 
-    async def _admit(self, ticket: _Ticket, queue: list[_Ticket], least: Usage) -> float | None:
-        """Wait until the call fits beside those ahead of it, and return the seconds that it has."""
+    async def _watch(
+        self,
+        ticket: _Ticket,
+        request: ModelRequest,
+        call: Callable[[ModelRequest], Awaitable[Reply]],
+        estimate: Callable[[int], Usage],
+    ) -> Reply:
+        """Count a call as it streams, so that stopping it just before its end does not make it free."""
+        size = 0
+
+        def on_delta(type: DeltaType, text: str) -> None:
+            nonlocal size
+            size += len(text.encode(errors="replace"))
+            self._running[ticket] = estimate(size // 4)
+            self._post()
+            request.on_delta(type, text)
+
+        self._running[ticket] = estimate(0)
+        self._post()
+        try:
+            return await call(replace(request, on_delta=on_delta))
+        except asyncio.CancelledError:
+            self.bill(self._running[ticket])
+            raise
+        finally:
+            del self._running[ticket]
+            self._post()
+
+    async def _admit(self, ticket: _Ticket, queue: list[_Ticket], least: Usage) -> tuple[float | None, float]:
+        """Wait until the call fits beside those ahead of it. Returns the seconds and the output tokens that it has."""
         while True:
             ahead = [other for other in queue[: queue.index(ticket)] if other.accounts & ticket.accounts]
             standings = await persist(partial(self._attempt.worker.db.read, self._standings))
-            crowded, seconds = False, []
+            crowded, seconds, room = False, [], math.inf
             for terms, (spent, started) in zip(self._terms, standings, strict=True):
                 if terms["seconds"] is not None:
                     seconds.append(started + terms["seconds"] - clock.now())
@@ -143,8 +198,9 @@ class Meter:
                 for other in ahead:
                     total = total.plus(other.expected)
                 crowded |= bool(_over(terms, total))
-            if not crowded:
-                return min(seconds, default=None)
+                room = min(room, _room(terms, total, least, ticket.expected))
+            if not (ahead and (crowded or room < ticket.expected.output_tokens)):
+                return min(seconds, default=None), room
             await asyncio.wait([other.billed for other in ahead], return_when=asyncio.FIRST_COMPLETED)
 
     def _standings(self, tx: Transaction) -> list[tuple[Usage, float]]:
@@ -177,6 +233,14 @@ def _over(terms: dict[str, Any], usage: Usage) -> str | None:
         if terms[unit] is not None and (amount is None or amount > terms[unit]):
             return unit
     return None
+
+
+def _room(terms: dict[str, Any], total: Usage, least: Usage, expected: Usage) -> float:
+    """How many tokens a call may write, if `total` includes its input."""
+    room = math.inf if terms["tokens"] is None else terms["tokens"] - total.input_tokens - total.output_tokens
+    if terms["cost"] is not None and (writing := (expected.cost or 0) - (least.cost or 0)) > 0:
+        room = min(room, (terms["cost"] - (total.cost or 0)) / writing * expected.output_tokens)
+    return room
 
 
 def _exceeded(unit: str, terms: dict[str, Any] | None = None, spent: Usage | None = None) -> Abort:

@@ -7,9 +7,20 @@ from typing import Any
 
 from perdure.agent.tools import Needs, Tool
 from perdure.core.errors import UsageError
+from perdure.core.messages import Message
+from perdure.engine.attempt import Attempt
 from perdure.engine.context import Context
 
 POINTS = ("before_run", "after_run", "around_model", "around_tool", "on_event", "redact", "budgets")
+
+
+class InputContext(Context):
+    """What `before_run` hooks are given."""
+
+    def __init__(self, attempt: Attempt, supplied: list[Message]) -> None:
+        super().__init__(attempt)
+        self.supplied = supplied
+        """What the caller gave as `history=`, until a model has replied. It is no more to be trusted than the input."""
 
 
 @dataclass(slots=True)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from perdure import models
 from perdure.agent.budgets import Meter
 from perdure.agent.calls import Call
+from perdure.agent.hooks import InputContext
 from perdure.agent.replies import Exchange, back_off
 from perdure.agent.tools import Tool, Toolbox, expand
 from perdure.core.errors import Abort, PerdureError, ToolError
@@ -209,11 +210,12 @@ class Loop:
     async def _hook_step(self, point: str, key: str, value: Any, dump: Callable[[Any], Any]) -> Any:
         """Pass a value through the hooks of a point, once. One that returns None leaves it as it is."""
         methods = self.hooks.at[point]
+        ctx = InputContext(self.attempt, self.transcript.supplied) if point == "before_run" else self.ctx
 
         async def apply() -> Any:
             result = plain(value) if point == "before_run" else value
             for method in methods if point == "before_run" else reversed(methods):
-                changed = await invoke(method, self.ctx, result)
+                changed = await invoke(method, ctx, result)
                 result = result if changed is None else changed
             return plain(dump(result))
 

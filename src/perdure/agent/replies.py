@@ -8,18 +8,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from perdure import models
-from perdure.agent.hooks import through
+from perdure.agent.hooks import InputContext, through
 from perdure.core import clock
 from perdure.core.errors import ModelError, UsageError
 from perdure.core.events import Event
 from perdure.core.failures import describe
-from perdure.core.history import history_to_json, repair
+from perdure.core.history import history_to_json, repair, since_reply, without_files
 from perdure.core.jsontext import plain
 from perdure.core.messages import Message
 from perdure.core.model import ModelRequest, Reply
 from perdure.core.usage import Usage
-from perdure.engine.context import Context
 from perdure.engine.steps import blame
+from perdure.models.prices import BilledError
 from perdure.models.tokens import estimate_tokens, request_tokens
 from perdure.store import leases
 
@@ -34,11 +34,11 @@ _HINT_SECONDS = 120
 _CUT_OFF = "The reply reached its token limit inside this call, so it did not run. Call it with shorter arguments."
 
 
-class ModelContext(Context):
+class ModelContext(InputContext):
     """What `around_model` hooks are given."""
 
     def __init__(self, exchange: "Exchange") -> None:
-        super().__init__(exchange.loop.attempt)
+        super().__init__(exchange.loop.attempt, exchange.loop.transcript.supplied)
         self._exchange, self._transcript = exchange, exchange.loop.transcript
 
     @property
@@ -119,14 +119,23 @@ class Exchange:
         return self.loop.meter.respond(request, self._call) if self.loop.meter else self._call(request)
 
     async def _call(self, request: ModelRequest) -> Reply:
-        reply = await request.model.respond(request)
+        try:
+            reply = await request.model.respond(request)
+        except BilledError as error:
+            self._bill(error.usage)
+            raise
         usage = reply.usage
         if not (usage.calls and (usage.input_tokens or usage.output_tokens)):
             usage = _estimated(request, reply)
-        # Counted here, so that a reply which a hook throws away is still paid for.
-        self._attempt.journal.usage = self._attempt.journal.usage.plus(usage)
-        self._usage = self._usage.plus(usage) if self._usage else usage
+        self._bill(usage)  # here, so that a reply which a hook throws away is still paid for
         return reply
+
+    def _bill(self, usage: Usage) -> None:
+        if self.loop.meter:
+            self.loop.meter.bill(usage)
+        else:
+            self._attempt.journal.usage = self._attempt.journal.usage.plus(usage)
+        self._usage = self._usage.plus(usage) if self._usage else usage
 
     def _judge(self, reply: Reply) -> dict[str, Any]:
         """The data of `model.completed`. Raises if the reply is neither an answer nor a step towards one."""
@@ -169,13 +178,23 @@ class Exchange:
         delay = self._retry_delay(error) if isinstance(error, ModelError) and error.retryable else None
         if delay is not None:
             data["retry_at"] = clock.now() + delay
-        elif self.withdrawn:  # under a key that the run's failure blames, so that a retry has the messages again
-            data |= {"key": "withdrawn", "withdrawn": self.heard}
+        elif remedy := self._remedy(error):  # under a key that the run's failure blames, so that a retry undoes it
+            data |= {"key": "withdrawn", remedy: self.heard}
             blame(error, "withdrawn")
         self._attempt.state.save_if_possible()
         self._attempt.record("model.failed", data)
         if delay is None:
             raise error
+
+    def _remedy(self, error: Exception) -> str | None:
+        """How to keep what the provider turned away from failing every later turn too."""
+        code = error.code if isinstance(error, ModelError) else None
+        if self.withdrawn or code == "refused":
+            return "withdrawn"
+        new = self._messages[since_reply(self._messages) :]
+        if code in ("bad_request", "context_too_long") and any(without_files(m) is not m for m in new):
+            return "detached"
+        return None
 
     def _retry_delay(self, error: ModelError) -> float | None:
         failures, patience = self.loop.failures, self._attempt.limits.outage_seconds

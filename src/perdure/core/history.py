@@ -61,10 +61,12 @@ class Transcript:
         """This turn's last reply, if that asks for nothing more."""
         self.unread = 0
         """How many of the last `messages` are from turns that ended before a model had replied to them."""
+        self.supplied: list[Message] = []
+        """The `messages` that a caller gave as `history=`, until a model has replied."""
         self._checked_only = checked_only
         self._provider_ids: set[str] = set()
         self._received = 0
-        self._replied = False
+        self._replied = self._paused = False
         for event in events:
             self.apply(event)
 
@@ -86,10 +88,17 @@ class Transcript:
                     if incoming.step == data["key"]:
                         incoming.content, incoming.checked = data["result"], True
             case "step.failed":
+                if any(incoming.step == data["key"] for incoming in self.inbox):
+                    self._drop_supplied()
                 self.inbox = [incoming for incoming in self.inbox if incoming.step != data["key"]]
             case "model.failed" if "withdrawn" in data:
                 del self.inbox[: data["withdrawn"]], self.messages[len(self.messages) - self.unread :]
                 self.unread = 0
+                self._drop_supplied()
+            case "model.failed" if "detached" in data:
+                self._hear(data["detached"])
+                start = since_reply(self.messages)
+                self.messages[start:] = map(without_files, self.messages[start:])
             case "context.compacted":
                 self.messages, self.unread = [], 0
                 self._adopt(map(Message.from_json, data["messages"]))
@@ -104,13 +113,20 @@ class Transcript:
         return self.messages + [Message("user", content_parts(item.content)) for item in self.inbox]
 
     def _begin(self, data: dict[str, Any]) -> None:
+        if self._paused:  # a provider-side call was left without its result, which only that provider could write
+            self._paused = False
+            for index in reversed(range(len(self.messages))):
+                if (message := self.messages[index]).role != "assistant":
+                    break
+                self.messages[index] = replace(message, parts=(Text(message.text),))
         self._hear(None)
         if self.calls:
             self.messages = repair(self.messages)
         self.calls, self.results, self.answer = {}, {}, None
         self._received, self._replied = 0, False
         if "history" in data:
-            self._adopt(map(Message.from_json, data["history"]))
+            self._adopt(supplied := [Message.from_json(message) for message in data["history"]])
+            self.supplied += supplied
             self.unread = 0
         doubts = [call_digest(call["name"], call["arguments"]) for call in data.get("unknown_calls", ())]
         self.unknown = dict.fromkeys([*self.unknown, *doubts], False)
@@ -125,6 +141,11 @@ class Transcript:
                 if result.outcome == "unknown" and (call := calls.get(result.call_id)):
                     self.unknown.setdefault(call_digest(call.name, call.arguments), False)
         self._provider_ids.update(call.provider_id for call in calls.values() if call.provider_id)
+
+    def _drop_supplied(self) -> None:
+        """They came with a message that was turned away, and may be the reason."""
+        dropped, self.supplied = set(map(id, self.supplied)), []
+        self.messages = [message for message in self.messages if id(message) not in dropped]
 
     def _receive(self, content: Any) -> None:
         self.inbox.append(Incoming(f"before_run#{self._received + 1}", content))
@@ -155,7 +176,8 @@ class Transcript:
         if "feedback" in data:
             self.messages.append(Message.user(data["feedback"]))
         self.answer = message if data["stop"] == "end" and not self.calls and "feedback" not in data else None
-        self._replied, self.unread = True, 0
+        self._paused = data["stop"] == "paused" or (self._paused and data["stop"] == "interrupted")
+        self._replied, self.unread, self.supplied = True, 0, []
 
     def _result(self, data: dict[str, Any]) -> None:
         call = self.calls[data["call_id"]]
@@ -176,6 +198,28 @@ class Transcript:
         if len(self.results) == len(self.calls):
             self.messages.append(Message("tool", tuple([self.results[call_id] for call_id in self.calls])))
             self.calls = {}
+
+
+def since_reply(messages: Sequence[Message]) -> int:
+    """Where the messages begin that no model has replied to."""
+    return next((i + 1 for i in reversed(range(len(messages))) if messages[i].role == "assistant"), 0)
+
+
+def without_files(message: Message) -> Message:
+    """A message with a note in place of each file, or the same object if it has none."""
+
+    def note(media: Media) -> str:
+        return f"[{media.name or 'A file'} ({media.media_type}) was attached, but the provider did not accept it.]"
+
+    parts = tuple(
+        Text(note(part))
+        if isinstance(part, Media)
+        else replace(part, text="\n".join([part.text, *map(note, part.media)]), media=())
+        if isinstance(part, ToolResult) and part.media
+        else part
+        for part in message.parts
+    )
+    return message if parts == message.parts else replace(message, parts=parts)
 
 
 def result_content(result: Any) -> tuple[str, tuple[Media, ...]]:

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from perdure import Context, ModelRequest, Reply, Text, ToolError, ToolRequest, UsageError
+from perdure.agent.hooks import InputContext
 from perdure.hooks.guardrails import WITHHELD, Blocked, Respond
-from perdure.hooks.text import map_text, text_of
+from perdure.hooks.text import map_text, said_by_user
 
 Term = str | re.Pattern[str]
 _HOLD_CHARS = 64
@@ -163,8 +164,8 @@ class Blocklist(_Filter):
     def _masked(self, replacement: str) -> str:
         raise Blocked("The text holds a term that is on the blocklist.")
 
-    async def _before_run(self, ctx: Context, content: Any) -> None:
-        self.apply(text_of(content))
+    async def _before_run(self, ctx: InputContext, content: Any) -> None:
+        self.apply(said_by_user(ctx.supplied, content))
 
 
 def _is_card(text: str) -> bool:

@@ -17,7 +17,8 @@ from perdure import (
     UsageError,
     invoke,
 )
-from perdure.hooks.text import text_of
+from perdure.agent.hooks import InputContext
+from perdure.hooks.text import said_by_user, text_of
 
 T = TypeVar("T")
 Moment = Literal["before", "beside", "after", "results"]
@@ -75,8 +76,8 @@ class Guardrail:
         self.around_model = {"beside": self._beside, "after": self._after}.get(when)
         self.around_tool = self._results if when == "results" else None
 
-    async def _before(self, ctx: Context, content: Any) -> None:
-        await self._judge(ctx, text_of(content))
+    async def _before(self, ctx: InputContext, content: Any) -> None:
+        await self._judge(ctx, said_by_user(ctx.supplied, content))
 
     async def _beside(self, ctx: ModelContext, request: ModelRequest, proceed: Respond) -> Reply:
         if not (unread := ctx.unread):
@@ -90,7 +91,7 @@ class Guardrail:
         reply = asyncio.ensure_future(proceed(replace(request, on_delta=hold)))
         try:
             try:
-                await self._judge(ctx, "\n".join(message.text for message in unread))
+                await self._judge(ctx, said_by_user([*ctx.supplied, *unread]))
             except Blocked:
                 ctx.withdraw()
                 raise

@@ -1,26 +1,63 @@
-"""The text in JSON content, which is how hooks get inputs and tool results. Attached files are not text."""
+"""The text in JSON content, which is how hooks get inputs and tool results. It is all that a model reads as text."""
 
-from collections.abc import Callable
+import base64
+import re
+from collections.abc import Callable, Iterable
 from typing import Any
+
+from perdure import Message
+
+_FILE_KEYS = {"type", "media_type", "data", "url", "name"}
 
 
 def map_text(content: Any, change: Callable[[str], str]) -> Any:
-    """Change each string, key and whole number. A card number may well come as a number."""
+    """Change each string, key and whole number, and each attached text file."""
+    if not isinstance(content, list | tuple):
+        return _map(content, change)
+    return [(_map_file if _is_file(item) else _map)(item, change) for item in content]
+
+
+def _is_file(item: Any) -> bool:
+    """Only this shape, and only in the outermost list, is sent as a file. Anything like it is sent as JSON text."""
+    return (
+        isinstance(item, dict)
+        and item.get("type") == "media"
+        and {"type", "media_type"} < item.keys() <= _FILE_KEYS
+        and all(isinstance(value, str) for value in item.values())
+    )
+
+
+def _map_file(file: dict[str, str], change: Callable[[str], str]) -> dict[str, str]:
+    labels = (
+        ["name", "media_type"] if re.fullmatch(r"\w+://\S+", file.get("url", "")) else ["name", "media_type", "url"]
+    )
+    changed = file | {key: change(file[key]) for key in labels if key in file}
+    if "data" in file and re.match(r"text/|application/(.*\+)?(json|xml|yaml)$", file["media_type"]):
+        try:
+            text = base64.b64decode(file["data"]).decode(errors="replace")
+        except ValueError:  # no model is shown it either
+            return changed
+        if (new := change(text)) != text:
+            changed["data"] = base64.b64encode(new.encode()).decode()
+    return changed
+
+
+def _map(content: Any, change: Callable[[str], str]) -> Any:
     if isinstance(content, str):
         return change(content)
-    if type(content) is int:
+    if type(content) is int:  # a card number may well come as one
         changed = change(str(content))
         return content if changed == str(content) else changed
     if isinstance(content, list | tuple):
-        return [map_text(item, change) for item in content]
-    if not isinstance(content, dict) or (content.get("type") == "media" and "media_type" in content):
+        return [_map(item, change) for item in content]
+    if not isinstance(content, dict):
         return content
     result = {}
     for key, item in content.items():
         name = change(str(key))
         while name in result:  # two keys that were masked alike must not become one
             name += "_"
-        result[name] = map_text(item, change)
+        result[name] = _map(item, change)
     return result
 
 
@@ -33,3 +70,10 @@ def text_of(content: Any) -> str:
 
     map_text(content, collect)
     return "\n".join(found)
+
+
+def said_by_user(messages: Iterable[Message], *more: Any) -> str:
+    """The text of the user's messages, and then of more content."""
+    parts = [part for message in messages if message.role == "user" for part in message.to_json()["parts"]]
+    said = [text_of([part.get("text", part) for part in parts])] if parts else []
+    return "\n".join([*said, *map(text_of, more)])
