@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -80,3 +81,8 @@ def data():
     if not DATA.is_dir():
         pytest.skip("the outside data is not here")
     return DATA
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and so would every command that a test starts and interrupts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)

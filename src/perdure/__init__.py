@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from perdure.agent.agent import Agent
     from perdure.agent.budgets import Budget
     from perdure.agent.compaction import Summarize, Window
-    from perdure.agent.hooks import ToolRequest
+    from perdure.agent.hooks import InputContext, ToolRequest
     from perdure.agent.replies import ModelContext
     from perdure.agent.tools import Tool, tool
     from perdure.core.errors import (
@@ -53,6 +53,7 @@ __all__ = [
     "Event",
     "Expired",
     "Forbidden",
+    "InputContext",
     "LimitExceeded",
     "Limits",
     "Media",

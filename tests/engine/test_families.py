@@ -86,7 +86,7 @@ async def test_cancelling_a_child_tells_its_parent_and_withdraws_its_approval(da
         run = await runtime.submit("root", "Go.")
         await asked(run)
         await (await children(runtime, run))[0].cancel()
-        assert await output(run) == "error"
+        assert await output(run) == "unknown"  # it ended before it heard how far its own child had got
         assert [decision["approved"] for decision in await data_of(run, "approval.decided")] == [False]
 
 

@@ -1,7 +1,8 @@
 """An agent's definition. It holds no state of any run, so one object serves every user."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
-from typing import Any, Generic, Literal, Unpack
+from functools import partial, reduce
+from typing import Any, Generic, Unpack
 
 from typing_extensions import TypeVar
 
@@ -10,6 +11,7 @@ from perdure.agent.hooks import Hooks
 from perdure.agent.loop import Loop
 from perdure.agent.output import output_for
 from perdure.agent.tools import Approval, Source, Tool, Toolbox, check_approval, check_source, expand
+from perdure.core.audience import Access, Approvers, Audience, Secret
 from perdure.core.errors import UsageError
 from perdure.core.events import Event
 from perdure.core.ids import check_name
@@ -22,7 +24,6 @@ from perdure.engine.run import Result
 from perdure.engine.threads import block_on
 
 T = TypeVar("T", default=str)
-Access = Literal["operators", "users", "anyone"] | Callable[..., bool | Awaitable[bool]]
 _SUMMARIZE = Summarize()
 
 
@@ -40,6 +41,7 @@ class Agent(Generic[T]):
         max_rounds: Rounds of tool calls in one run.
         max_repairs: How often the model may correct an answer that does not fit `output`.
         compact: Whether a history that outgrows the model's window is summarised, rather than failing the run.
+        access, approvers, reveal: Over HTTP, who may run it, who may approve its tools, and what else its users see.
     """
 
     def __init__(
@@ -58,17 +60,18 @@ class Agent(Generic[T]):
         max_repairs: int = 2,
         compact: bool = True,
         access: Access = "operators",
+        approvers: Approvers | None = None,
+        reveal: Iterable[Secret] = (),
     ) -> None:
         self.name, self.model, self.description = check_name("agent's name", name), model, description
         if not isinstance(instructions, str) and not callable(instructions):
             raise UsageError("`instructions` must be a string, or a function of the context that returns one.")
-        if access not in ("operators", "users", "anyone") and not callable(access):
-            raise UsageError(f"`access` must be 'operators', 'users', 'anyone' or a function, not {access!r}.")
         if isinstance(tools, Tool | str) or not (callable(tools) or isinstance(tools, Iterable)):
             raise UsageError("`tools` must be a list, as in tools=[forecast].")
         check_approval(approval)
         self.instructions = clean(instructions) if isinstance(instructions, str) else instructions
-        self.approval, self.access, self.settings = approval, access, dict(settings or {})
+        self.approval, self.settings = approval, dict(settings or {})
+        self.audience = Audience.of(access, approvers, reveal)
         self.max_rounds, self.max_repairs = max_rounds, max_repairs
         found = [check_source(tools)] if callable(tools) else list(expand(tools))
         self.toolbox = Toolbox(tool for tool in found if isinstance(tool, Tool))
@@ -107,6 +110,7 @@ class Agent(Generic[T]):
 class _AgentProgram:
     def __init__(self, agent: Agent[Any]) -> None:
         self._agent, self.name, self.observers = agent, agent.name, agent.hooks.at["on_event"]
+        self.audience, self.description, self.converses = agent.audience, agent.description, True
 
     async def run(self, ctx: Context, input: Any) -> Any:
         return await Loop(self._agent, ctx).run()
@@ -118,10 +122,10 @@ class _AgentProgram:
         if input is None or (isinstance(input, str) and not input.strip()):
             raise UsageError(f"Agent {self.name!r} was given an empty message.", code="bad_input")
 
-    def redact(self, content: Any) -> Any:
-        for redact in self._agent.hooks.at["redact"]:
-            content = plain(redact(content))
-        return content
+    @property
+    def redact(self) -> Callable[[Any], Any] | None:
+        hooks = self._agent.hooks.at["redact"]
+        return partial(reduce, lambda content, redact: plain(redact(content)), hooks) if hooks else None
 
     def read_output(self, completed: dict[str, Any]) -> Any:
         output = self._agent.output

@@ -15,7 +15,7 @@ from perdure.core.events import Event
 from perdure.core.failures import describe
 from perdure.core.history import history_to_json, repair, since_reply, without_files
 from perdure.core.jsontext import plain
-from perdure.core.messages import Message
+from perdure.core.messages import Message, Text
 from perdure.core.model import ModelRequest, Reply
 from perdure.core.usage import Usage
 from perdure.engine.steps import blame
@@ -119,16 +119,26 @@ class Exchange:
         return self.loop.meter.respond(request, self._call) if self.loop.meter else self._call(request)
 
     async def _call(self, request: ModelRequest) -> Reply:
+        if not self.loop.meter:  # a meter counts calls as they stream
+            self._attempt.on_seal = partial(self._bill_cut_off, request)
         try:
             reply = await request.model.respond(request)
         except BilledError as error:
             self._bill(error.usage)
             raise
+        finally:
+            self._attempt.on_seal = None
         usage = reply.usage
         if not (usage.calls and (usage.input_tokens or usage.output_tokens)):
             usage = _estimated(request, reply)
         self._bill(usage)  # here, so that a reply which a hook throws away is still paid for
         return reply
+
+    def _bill_cut_off(self, request: ModelRequest) -> None:
+        """A provider charges for a reply that a cancel or a shutdown cut off."""
+        if draft := self._attempt.journal.draft:
+            written = Message("assistant", (Text("".join(text for _, text in draft.pieces)),))
+            self._bill(_estimated(request, Reply(written)))
 
     def _bill(self, usage: Usage) -> None:
         if self.loop.meter:

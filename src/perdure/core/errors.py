@@ -44,6 +44,16 @@ class Forbidden(PerdureError):
     code = "forbidden"
 
 
+class RateLimited(PerdureError):
+    """A caller has used up an allowance, for now."""
+
+    code = "rate_limited"
+
+    def __init__(self, message: str, *, retry_after_seconds: float, code: str | None = None) -> None:
+        super().__init__(message, code=code)
+        self.retry_after_seconds = retry_after_seconds
+
+
 class StoreError(PerdureError):
     """The database is unreachable, locked or full."""
 

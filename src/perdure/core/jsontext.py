@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from typing import Any
 
 from pydantic_core import from_json, to_json, to_jsonable_python
@@ -45,6 +46,14 @@ def plain(value: Any, what: str = "value") -> Any:
         ) from None
     if encoded.count(b"[") + encoded.count(b"{") > JSON_DEPTH and _depth(copy) > JSON_DEPTH:
         raise _too_deep(what)
+    return copy
+
+
+def faithful(value: Any, what: str) -> Any:
+    """`plain`, for a value that code will get back and rely on. Pydantic would turn a secret into asterisks."""
+    copy = plain(value, what)
+    if not isinstance(value, str) and "**********" in dumps(copy) and re.search(r"Secret\w*\(", repr(value)):
+        raise UsageError(f"The {what} holds a secret, which cannot be stored. Get it from `deps` where it is needed.")
     return copy
 
 

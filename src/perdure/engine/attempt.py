@@ -9,7 +9,8 @@ import inspect
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,10 @@ from perdure.store.leases import Effect, Receipt
 
 if TYPE_CHECKING:
     from perdure.engine.worker import Worker
+
+
+_LISTED_WAITS = 20
+"""Listing a thousand children each time that one of them ends would take quadratic space."""
 
 
 @dataclass(slots=True, eq=False)
@@ -59,8 +64,11 @@ class Attempt:
         """What the program adds to `run.completed`, beside its output."""
         self.leased_until = time.monotonic() + worker.claimant.lease_seconds / 2 if worker.db.durable else math.inf
         self.sealed = False
+        self.on_seal: Callable[[], None] | None = None
+        """A last chance to add to the usage, which is stored before the program hears that it was stopped."""
         self._outcome: asyncio.Future[tuple[Entry | None, float | None] | None] = worker.loop.create_future()
         self._task: asyncio.Task[None] | None = None
+        self._deps_over: asyncio.Event | None = None
         self._observers: Observers | None = None
         self._waits: dict[tuple[str, str | None], list[_Wait]] = {}
         self._root = Branch(self)
@@ -72,26 +80,54 @@ class Attempt:
         self._signalled = self._listening = False
 
     async def execute(self) -> None:
-        async with AsyncExitStack() as cleanup:
-            self._task = asyncio.create_task(self._main(cleanup))
-            try:
-                if self.run.signals or self.run.stop:
-                    self.hear(Receipt(self.run.signals, self.run.stop))
-                if outcome := await self._outcome:
-                    await self.journal.release(*outcome)
-                if self._observers:
-                    await self._observers.finish()
-            finally:
-                self._seal(None)
-                self.journal.close()
-                self.worker.finished(self)
-            if not self._task.done():
-                await asyncio.wait([self._task], timeout=5)  # its `finally` blocks may still use `deps`
+        self._task = asyncio.create_task(self._main())
+        self._task.add_done_callback(self._died)
+        try:
+            if self.run.signals or self.run.stop:
+                self.hear(Receipt(self.run.signals, self.run.stop))
+            if outcome := await self._outcome:
+                await self.journal.release(*outcome)
+            if self._observers:
+                await self._observers.finish()
+        finally:
+            self._seal(None)
+            self.journal.close()
+            self.worker.finished(self)
+        if not self._task.done():
+            await asyncio.wait([self._task], timeout=5)  # its `finally` blocks may still use `deps`
+        if self._deps_over:
+            self._deps_over.set()
         # Without these cycles the journal is freed now, and not by a garbage collection that scans every run.
         self._task = self._observers = self._root.task = self.state.record = None
         del self._root
 
-    async def _main(self, cleanup: AsyncExitStack) -> None:
+    def _died(self, task: asyncio.Task[None]) -> None:
+        """Code can end its task in ways that no boundary catches, such as by cancelling it."""
+        error = None if task.cancelled() else task.exception()
+        if not self.sealed and not self._outcome.cancelled():
+            self.fail(error or RuntimeError("The run's own code cancelled its task."))
+
+    async def _build_deps(self, factory: Callable[[Context], Any], ctx: Context) -> Any:
+        if not inspect.isasyncgenfunction(factory):
+            return await invoke(factory, ctx)
+        built, over = self.worker.loop.create_future(), asyncio.Event()
+        self._deps_over = over
+
+        async def keep() -> None:  # one task enters and leaves, which anyio's scopes insist on
+            try:
+                async with asynccontextmanager(factory)(ctx) as deps:
+                    if not built.done():
+                        built.set_result(deps)
+                    await over.wait()
+            except Exception as error:
+                if built.done():
+                    raise
+                built.set_exception(error)
+
+        self.worker.spawn(keep(), copy_context())
+        return await built
+
+    async def _main(self) -> None:
         self._root.task = asyncio.current_task()
         current.set(self._root)
         current_step.set(None)
@@ -103,7 +139,7 @@ class Attempt:
             self.record("run.started", {"attempt": 1 + sum(event.type == "run.started" for event in events)})
             ctx = Context(self)
             if self.scope.deps:
-                self.deps = await _build(self.scope.deps, ctx, cleanup)
+                self.deps = await self._build_deps(self.scope.deps, ctx)
             self._observers = observers
             output = plain(await program.run(ctx, plain(self.queued["input"])), "output")
             self.state.save()
@@ -263,7 +299,8 @@ class Attempt:
         elif self._stopping == "handover" and self._in_flight == self._abandonable:
             self.abandon()
         elif not (self._active or self._in_flight or self.run.held):
-            self._seal((("run.waiting", {"for": [w.what for w in waits if w.what]}), min(timers, default=None)))
+            awaited = sorted((wait.what for wait in waits if wait.what), key=lambda what: what["type"] == "child")
+            self._seal((("run.waiting", {"for": awaited[:_LISTED_WAITS]}), min(timers, default=None)))
         elif timers:
             self._review_in(min(timers) - now)
 
@@ -298,7 +335,7 @@ class Attempt:
         self._review_soon()
 
     def abandon(self) -> None:
-        self._seal((("run.waiting", {"for": [{"type": "worker"}]}), clock.now()))
+        self._seal((lifecycle.HANDOVER, clock.now()))
 
     def fail(self, error: BaseException) -> None:
         failure = describe(error)
@@ -312,15 +349,11 @@ class Attempt:
         if self.sealed:
             return
         self.sealed = True
+        if self.on_seal:
+            self.on_seal()
         if self._timer:
             self._timer.cancel()
         if not self._outcome.done():
             self._outcome.set_result(outcome)
         if self._task and self._task is not asyncio.current_task():
             self._task.cancel()
-
-
-async def _build(factory: Callable[[Context], Any], ctx: Context, cleanup: AsyncExitStack) -> Any:
-    if inspect.isasyncgenfunction(factory):
-        return await cleanup.enter_async_context(asynccontextmanager(factory)(ctx))
-    return await invoke(factory, ctx)

@@ -1,5 +1,6 @@
 """Child runs. A child is inserted in the transaction that stores its parent's `child.started`."""
 
+import asyncio
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -61,10 +62,18 @@ async def start_child(attempt: "Attempt", submission: Submission, scope: Scope |
     child = submission.run
     data = {"key": child.parent_key, "run": child.id, "program": child.program, "held": bool(child.held), **more}
     started = attempt.record("child.started", data, partial(submissions.start_child, submission=submission))
-    if child.held:
-        await attempt.commit()
-        queued = Event(child.id, 1, "run.queued", child.created_at, submission.queued)
-        attempt.worker.launch(Claim(replace(child, status="running", epoch=1, seq=1), [queued]), scope or attempt.scope)
+
+    async def launch() -> None:
+        await attempt.journal.commit()
+        if attempt.journal.committed >= (started.seq or 0):
+            queued = Event(child.id, 1, "run.queued", child.created_at, submission.queued)
+            attempt.worker.launch(
+                Claim(replace(child, status="running", epoch=1, seq=1), [queued]), scope or attempt.scope
+            )
+
+    if child.held:  # if the caller is cancelled now, the child must still be there to hear that
+        await asyncio.shield(attempt.worker.spawn(launch()))
+        attempt.check()
     return started
 
 

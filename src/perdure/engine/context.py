@@ -21,7 +21,7 @@ from perdure.core.ids import new_id
 from perdure.core.jsontext import clean, digest, plain
 from perdure.core.usage import Usage
 from perdure.engine import steps
-from perdure.engine.branch import Raised, current, current_step
+from perdure.engine.branch import Branch, Raised, current, current_step
 from perdure.engine.children import child_report, enlist, new_child, raise_unless_completed, start_child
 from perdure.engine.journal import persist
 from perdure.engine.program import HasProgram, Program, read_output
@@ -141,7 +141,8 @@ class Context:
         """
         if not isinstance(name, str) or not callable(function):
             raise UsageError("A step takes a name and a function, as in ctx.step('create', create_account, email).")
-        return steps.run_step(self.attempt, self._key("step", name), clean(name), function, args, kwargs, once=once)
+        key = self._key("step", name)
+        return self._whole(partial(steps.run_step, self.attempt, key, clean(name), function, args, kwargs, once=once))
 
     def now(self) -> Durable[datetime]:
         """The time, which stays the same on replay."""
@@ -155,12 +156,12 @@ class Context:
 
     def sleep(self, seconds: float | timedelta, *, key: str = "") -> Durable[None]:
         """Wait without holding a worker."""
-        return steps.sleep(self.attempt, self._key("sleep", key), seconds_of(seconds))
+        return self._whole(partial(steps.sleep, self.attempt, self._key("sleep", key), seconds_of(seconds)), "sleep")
 
     def receive(self, *, timeout: float | timedelta | None = None, key: str = "") -> Durable[Any]:
         """Wait for the next message from `Run.send`. Raises `Expired` if none comes in time."""
         seconds = self.attempt.limits.person_seconds if timeout is None else seconds_of(timeout)
-        return steps.receive(self.attempt, self._key("receive", key), seconds)
+        return self._whole(partial(steps.receive, self.attempt, self._key("receive", key), seconds), "receive")
 
     def ask(
         self,
@@ -174,7 +175,7 @@ class Context:
         """Wait for a person's answer. Raises `Expired` if none comes in time."""
         seconds = self.attempt.limits.person_seconds if timeout is None else seconds_of(timeout)
         asked = plain({"question": question, "options": options and list(options), "needs": of}, "question")
-        return self._ask(self._key("ask", key or question), asked, seconds)
+        return self._whole(partial(self._ask, self._key("ask", key or question), asked, seconds), "ask")
 
     async def _ask(self, key: str, asked: dict[str, Any], seconds: float) -> Any:
         answered = await steps.request(
@@ -205,7 +206,7 @@ class Context:
             started = await start_child(attempt, child, arguments=arguments)
 
         async def output() -> Any:
-            report = await child_report(attempt, started)
+            report = await self._whole(partial(child_report, attempt, started))
             try:
                 raise_unless_completed(report["run"], report["status"], report)
             except (RunFailed, RunCancelled) as error:
@@ -250,18 +251,37 @@ class Context:
             raise steps.blame(errors[0], *(key for error in errors[1:] for key in steps.failed_keys(error)))
         return [result.error if isinstance(result, Raised) else result for result in results]
 
-    def _key(self, kind: str, name: str) -> str:
-        if self.call_id or current_step.get():
-            raise UsageError(
-                f"ctx.{kind} cannot be used in a tool, a hook or a step, which run in one piece. "
-                "Make the function a @workflow; an agent can have one among its tools."
+    async def _whole(self, work: Callable[[], Awaitable[T]], wait: str | None = None) -> T:
+        """Do durable work. A race or a timeout of asyncio's leaves no record, so a replay would go another way."""
+        if wait:
+            self._own_branch(wait)
+        try:
+            return await work()
+        except asyncio.CancelledError:
+            self.attempt.fail(
+                UsageError(
+                    "A step or a wait was cancelled, which a replay cannot repeat. Give ctx.ask or ctx.receive a "
+                    "timeout=, and put any other timeout inside the step's function."
+                )
             )
+            raise
+
+    def _own_branch(self, kind: str) -> Branch:
         branch = current.get()
         if not branch or branch.attempt is not self.attempt or branch.task is not asyncio.current_task():
             raise UsageError(
                 f"ctx.{kind} was used in a task of its own, where a replay could mix up its results. "
                 "Use ctx.gather or ctx.map in place of asyncio's."
             )
+        return branch
+
+    def _key(self, kind: str, name: str) -> str:
+        if self.call_id or current_step.get():
+            raise UsageError(
+                f"ctx.{kind} cannot be used in a tool, a hook or a step, which run in one piece. "
+                "Make the function a @workflow; an agent can have one among its tools."
+            )
+        branch = self._own_branch(kind)
         name = clean(name)
         base = f"{branch.prefix}{kind}:{name if len(name) <= 80 and name.isprintable() else digest(name)}"
         counts = self.attempt.occurrences

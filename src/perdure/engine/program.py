@@ -4,14 +4,16 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextvars import Context as Variables
 from dataclasses import dataclass
+from functools import partial
 from types import CodeType
 from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from pydantic import ValidationError
 
+from perdure.core.audience import CLOSED, Access, Approvers, Audience, Secret
 from perdure.core.errors import LimitExceeded, UsageError
 from perdure.core.ids import check_name
-from perdure.core.jsontext import dumps, plain
+from perdure.core.jsontext import dumps, faithful, plain
 from perdure.core.limits import Limits
 from perdure.core.messages import content_to_json
 from perdure.engine.signature import check_result, explain, signature_of, validate
@@ -30,6 +32,7 @@ class Program(Protocol):
     - `redact(content)`: what to store in place of an input or a message
     - `read_output(data)`: the typed output, from the data of `run.completed`
     - `observers`: functions of the context and each committed event
+    - `audience`, `description` and `converses` (whether it is an agent): for the HTTP API
     """
 
     @property
@@ -80,8 +83,8 @@ class Scope:
 
     def accept(self, name: str, input: Any, what: str = "input") -> Any:
         """An input or a message for the program `name`, as it will be stored."""
-        input = plain(content_to_json(input), what)
-        if (size := len(input if isinstance(input, str) else dumps(input))) > self.limits.input_bytes:
+        input = faithful(content_to_json(input), what)
+        if (size := len((input if isinstance(input, str) else dumps(input)).encode())) > self.limits.input_bytes:
             raise LimitExceeded(
                 f"The {what} has {size:,} bytes, and the limit is {self.limits.input_bytes:,}. "
                 "Send less, or raise Limits.input_bytes."
@@ -99,7 +102,10 @@ class Scope:
 class Workflow:
     """An async function whose steps are journalled. With several parameters, its input is an object of them."""
 
-    def __init__(self, function: Callable[..., Awaitable[Any]], name: str | None = None) -> None:
+    def __init__(
+        self, function: Callable[..., Awaitable[Any]], name: str | None = None, audience: Audience = CLOSED
+    ) -> None:
+        self.audience, self.description = audience, (inspect.getdoc(function) or "").partition("\n\n")[0]
         self.function, self.signature = function, signature_of(function)
         self.name = check_name("workflow's name", name or self.signature.name)
         self.__doc__ = function.__doc__
@@ -111,9 +117,18 @@ class Workflow:
 
     async def run(self, ctx: "Context", input: Any) -> Any:
         returns = self.signature.returns
-        output = plain(await self.function(ctx, **self._arguments(input)), "output")
+        output = plain(await self.function(ctx, **self._steady_arguments(ctx, input)), "output")
         check_result(returns, output, f"workflow {self.name!r}")
         return output
+
+    def _steady_arguments(self, ctx: "Context", input: Any) -> dict[str, Any]:
+        """A default such as a new UUID differs on each validation, so the first is journalled."""
+        first, second = self._arguments(input), self._arguments(input)
+        known = ctx.attempt.journal.find("step.completed", "input")
+        if not known and (first == second or plain(first, "input") == plain(second, "input")):
+            return first
+        known = known or ctx.attempt.record("step.completed", {"key": "input", "name": "input", "result": plain(first)})
+        return validate(self.signature.arguments, known.data["result"])  # type: ignore[no-any-return]
 
     def check_input(self, input: Any) -> None:
         self._arguments(input)
@@ -168,7 +183,10 @@ def _contents(cell: Any) -> Any:
 @overload
 def workflow(function: Callable[..., Awaitable[Any]], /) -> Workflow: ...
 @overload
-def workflow(*, name: str) -> Callable[[Callable[..., Awaitable[Any]]], Workflow]: ...
-def workflow(function: Callable[..., Awaitable[Any]] | None = None, /, *, name: str | None = None) -> Any:
-    """Make an async function a durable program."""
-    return Workflow(function, name) if function else lambda function: Workflow(function, name)
+def workflow(
+    *, name: str | None = None, access: Access = ..., approvers: Approvers | None = None, reveal: Iterable[Secret] = ()
+) -> Callable[[Callable[..., Awaitable[Any]]], Workflow]: ...
+def workflow(function: Callable[..., Awaitable[Any]] | None = None, /, *, name: str | None = None, **who: Any) -> Any:
+    """Make an async function a durable program. `access`, `approvers` and `reveal` are as for an agent."""
+    make = partial(Workflow, name=name, audience=Audience.of(**who))
+    return make(function) if function else make

@@ -22,7 +22,7 @@ from perdure.engine.journal import persist
 from perdure.engine.program import Program, Scope, read_output
 from perdure.engine.threads import block_on
 from perdure.engine.worker import Worker
-from perdure.store import lifecycle, reads, requests, rows, submissions
+from perdure.store import lifecycle, reads, requests, rows, submissions, workers
 from perdure.store.rows import RunRow
 from perdure.store.transaction import Transaction
 
@@ -128,6 +128,8 @@ class Run:
     def __init__(self, worker: Worker, row: RunRow, scope: Scope | None = None) -> None:
         self._worker, self._scope = worker, scope or worker.scope_of(row)
         self.id, self.root, self.program, self.conversation = row.id, row.root, row.program, row.conversation
+        self.last_status = row.status
+        """As it was when this handle was made."""
 
     def __repr__(self) -> str:
         return f"<Run {self.id} of {self.program}>"
@@ -153,15 +155,19 @@ class Run:
 
         With `children`, the events of descendants that start past `after` come too; `event.run` tells whose.
         """
-        if after < 0:
-            raise UsageError(f"`after` is the last seq that was seen, so it cannot be {after}.")
-        worker = self._worker
-        batches = _family_batches(worker, self.id, after) if children else worker.feeds.follow(self.id, after)
-
-        async with aclosing(worker.from_home(batches)) as batches:
+        async with aclosing(self.batches(after, children=children)) as batches:
             async for batch in batches:
                 for event in batch:
                     yield event
+
+    def batches(self, after: int = 0, *, children: bool = False) -> AsyncGenerator[list[Event], None]:
+        """The same as `events`, in lists of those that are ready together."""
+        if after < 0:
+            raise UsageError(f"`after` is the last seq that was seen, so it cannot be {after}.")
+        worker = self._worker
+        return worker.from_home(
+            _family_batches(worker, self.id, after) if children else worker.feeds.follow(self.id, after)
+        )
 
     async def result(self, *, timeout: float | None = None) -> Result:
         """Wait for the end. Raises `RunFailed`, `RunCancelled`, or `TimeoutError`, which leaves the run going.
@@ -222,11 +228,16 @@ class Run:
 
     async def send(self, message: Any) -> None:
         """Give a workflow a message to `receive`, or an agent one to read before its next model call."""
-        await self._write(lifecycle.send, self.id, self._scope.accept(self.program, message))
+        await self._write(lifecycle.send, self.id, await self._accept(message))
+
+    async def _accept(self, message: Any) -> Any:
+        if self.program not in self._scope.programs:
+            await self._read(workers.check_published, self.program, to_start=False)
+        return self._scope.accept(self.program, message)
 
     async def cancel(self) -> None:
         """Stop the run and its descendants. It needs no worker, and what has ended stays as it is."""
-        await self._write(lifecycle.request_stop, self.id, "cancel")
+        await self._write(lifecycle.cancel, self.id)
 
     async def pause(self) -> None:
         """Hold the run and its descendants once their calls in flight have finished."""
@@ -241,7 +252,7 @@ class Run:
 
     async def fork(self, at: int | None = None, *, message: Any = None, model: str | None = None) -> "Run":
         """A new run that shares this one's whole rounds up to event `at`, and then goes its own way."""
-        messages = [] if message is None else [self._scope.accept(self.program, message)]
+        messages = [] if message is None else [await self._accept(message)]
         return await self._succeed(submissions.fork, self.id, at, messages, {"model": model} if model else {})
 
     async def _succeed(

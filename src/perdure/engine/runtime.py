@@ -100,7 +100,6 @@ class Runtime:
         self._lease_seconds = _setting(lease_seconds, "PERDURE_LEASE_SECONDS", 0.1, 86_400) or 15
         days = None if retention is None else clock.seconds_of(retention) / 86_400
         self._retention_days = _setting(days, "PERDURE_RETENTION_DAYS", 1e-6, 1e5)
-        self._published: set[str] = set()
         self._opened: Worker | None = None
 
     async def __aenter__(self) -> Self:
@@ -119,7 +118,8 @@ class Runtime:
         try:
             if names and not self.own_runs_only:
                 info = WorkerInfo(claimant.id, socket.gethostname(), os.getpid(), names, queues, worker.concurrency)
-                await worker.db.write(workers.announce, info, self._lease_seconds)
+                redacting = [name for name in names if getattr(self.programs[name], "redact", None)]
+                await worker.db.write(workers.announce, info, self._lease_seconds, redacting)
             await self._start_services(worker)
         except BaseException:
             await self.__aexit__()
@@ -200,14 +200,8 @@ class Runtime:
         worker = self._worker
         submission = new_submission(worker.scope, program, input, options)
         id, name = submission.run.id, submission.run.program
-        if name not in self.programs and name not in self._published:
-            self._published = await self._read(workers.programs)
-            if name not in self._published:
-                known = ", ".join(sorted({*self.programs, *self._published})) or "none"
-                raise UsageError(
-                    f"No worker has ever had a program named {name!r} (known: {known}). Pass it to Runtime.",
-                    code="unknown_program",
-                )
+        if name not in self.programs and (isinstance(program, str) or name not in await self.read(workers.programs)):
+            await self.read(workers.check_published, name, to_start=True)
         if self.own_runs_only:
             worker.scopes[id] = worker.scope
         stored = Run(worker, await worker.at_home(worker.submit(submission)))
@@ -222,7 +216,7 @@ class Runtime:
 
     async def get(self, run_id: str) -> Run:
         """The run with this id, from any process. Raises `NotFound`."""
-        return Run(self._worker, await self._read(rows.get, check_name("run id", run_id)))
+        return Run(self._worker, await self.read(rows.get, check_name("run id", run_id)))
 
     def adopt(self, run: Run) -> None:
         """Count a run's family among this runtime's own."""
@@ -242,7 +236,7 @@ class Runtime:
 
         with suppress(NotFound):
             await worker.at_home(advance())
-            return (await self._read(rows.get, run_id)).status
+            return (await self.read(rows.get, run_id)).status
         return None
 
     async def retry_failed(
@@ -257,7 +251,7 @@ class Runtime:
             return []
 
         retries = []
-        failed = await self._read(reads.unretried, equal, since.timestamp() if since else 0)
+        failed = await self.read(reads.unretried, equal, since.timestamp() if since else 0)
         for run_id in failed:  # in order, so that the turns of a conversation keep theirs
             retries += await retry(run_id)
         return retries
@@ -284,12 +278,12 @@ class Runtime:
             conversation=conversation,
             error_code=error_code,
         )
-        return await self._read(lambda tx: [RunInfo.read(tx, run) for run in reads.runs(tx, equal, before, limit)])
+        return await self.read(lambda tx: [RunInfo.read(tx, run) for run in reads.runs(tx, equal, before, limit)])
 
     async def history(self, conversation: str, *, user: str | None = None, tenant: str | None = None) -> list[Message]:
         """Every message of a conversation, those that were since summarised included."""
         name = check_name("conversation", conversation)
-        events = await self._read(reads.history, *owner(tenant, user), name, None)
+        events = await self.read(reads.history, *owner(tenant, user), name, None)
         return Transcript(event for event in events if event.type != "context.compacted").prompt()
 
     async def usage(
@@ -302,7 +296,7 @@ class Runtime:
     ) -> Usage:
         """The total of the runs that match and were submitted since then, erased ones included."""
         equal = _given(user_id=user, tenant=tenant, program=program)
-        return await self._read(reads.usage, equal, since.timestamp() if since else 0)
+        return await self.read(reads.usage, equal, since.timestamp() if since else 0)
 
     def live_updates(self) -> str:
         """How this process learns of what others commit, in words."""
@@ -314,17 +308,17 @@ class Runtime:
 
     async def workers(self) -> list[WorkerInfo]:
         """The workers that are alive, in any process."""
-        return await self._read(workers.alive)
+        return await self.read(workers.alive)
 
     # Data
 
     async def export(self, *run_ids: str) -> dict[str, Any]:
         """The runs and their families as one JSON document."""
-        return await self._read(archive.export, [check_name("run id", run_id) for run_id in run_ids])
+        return await self.read(archive.export, [check_name("run id", run_id) for run_id in run_ids])
 
     async def import_runs(self, document: Mapping[str, Any]) -> list[Run]:
         """Add an export, whole or not at all. Runs that had not ended arrive paused."""
-        return [Run(self._worker, row) for row in await self._write(archive.restore, archive.parse(document))]
+        return [Run(self._worker, row) for row in await self.write(archive.restore, archive.parse(document))]
 
     async def erase(
         self, *, user: str | None = None, tenant: str | None = None, conversation: str | None = None
@@ -332,24 +326,30 @@ class Runtime:
         """Erase one conversation of a user, or all that belongs to the user. Returns how many runs went."""
         if conversation is not None:
             name = check_name("conversation", conversation)
-            return await self._write(erasure.erase_conversation, *owner(tenant, user), name)
+            return await self.write(erasure.erase_conversation, *owner(tenant, user), name)
         if user is None:
             raise UsageError("Name the user or the conversation to erase.")
-        return await self._write(erasure.erase_user, *owner(tenant, user))
+        return await self.write(erasure.erase_user, *owner(tenant, user))
 
     async def prune(self, older_than: float | timedelta) -> int:
         """Erase what has been over for this long, in whole conversations and families. Returns how many runs went."""
         before, total = clock.now() - clock.seconds_of(older_than), 0
-        while count := await self._write(erasure.prune, before, 200):
+        while count := await self.write(erasure.prune, before, 200):
             total += count
         return total
 
-    async def _read(self, op: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+    # For Perdure's own doors. The store's operations are not part of the public API.
+
+    def handle(self, row: rows.RunRow) -> Run:
+        return Run(self._worker, row)
+
+    async def read(self, op: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await self._worker.query(self._worker.db.read(op, *args, **kwargs))
 
-    async def _write(self, op: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+    async def write(self, op: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await self._worker.query(self._worker.db.write(op, *args, **kwargs))
 
 
 def _given(**columns: str | None) -> dict[str, str]:
-    return {name: check_name(name.removesuffix("_id"), value) for name, value in columns.items() if value is not None}
+    given = {name: check_name(name.removesuffix("_id"), value) for name, value in columns.items() if value is not None}
+    return {"tenant": "", **given} if "user_id" in given else given  # users of two tenants may share a name

@@ -23,22 +23,36 @@ class State:
         for event in self._events[self._restored : through]:
             if event.type == "state.changed":
                 for target in self.values, self._saved:
-                    target.update(plain(event.data["set"]))
+                    for key, value in plain(event.data["set"]).items():
+                        target[key] = _into(target.get(key), value)
                     for key in event.data["unset"]:
                         target.pop(key, None)
         self._restored = max(self._restored, through)
 
-    def save(self) -> None:
+    def save(self, **about: str) -> None:
         if not (self.values or self._saved) or not self.record:
             return
         now, saved = plain(self.values.copy(), "state"), self._saved
         changed = {key: value for key, value in now.items() if key not in saved or saved[key] != value}
         unset = [key for key in saved if key not in now]
         if changed or unset:
-            self.record("state.changed", {"set": changed, "unset": unset})
+            self.record("state.changed", {"set": changed, "unset": unset, **about})
             self._saved = now
 
-    def save_if_possible(self) -> None:
+    def save_if_possible(self, **about: str) -> None:
         """After a failure, which may be that the state is not JSON."""
         with suppress(UsageError):
-            self.save()
+            self.save(**about)
+
+
+def _into(old: Any, new: Any) -> Any:
+    """The new value, in the old one's lists and dicts: a workflow's body may be holding those."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        merged = {key: _into(old.get(key), value) for key, value in new.items()}
+        old.clear()
+        old.update(merged)
+    elif isinstance(old, list) and isinstance(new, list):
+        old[:] = [_into(old[index] if index < len(old) else None, value) for index, value in enumerate(new)]
+    else:
+        return new
+    return old

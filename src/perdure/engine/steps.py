@@ -1,6 +1,7 @@
 """Journalled work. What a step gives or raises the first time is what it gives or raises on every replay."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -8,7 +9,7 @@ from perdure.core import clock
 from perdure.core.errors import Expired, OutcomeUnknown, StepFailed, UsageError
 from perdure.core.events import Event
 from perdure.core.failures import describe
-from perdure.core.jsontext import digest, plain
+from perdure.core.jsontext import digest, faithful, plain
 from perdure.engine.branch import FAILURES, current_step, is_interruption
 from perdure.engine.signature import check_result, signature_of, validate
 from perdure.engine.threads import invoke
@@ -59,7 +60,7 @@ async def run_step(
     else:
 
         async def work() -> Any:
-            result = plain(await invoke(function, *args, **kwargs), f"result of step {name!r}")
+            result = faithful(await invoke(function, *args, **kwargs), f"result of step {name!r}")
             check_result(returns, result, f"step {name!r}")
             return result
 
@@ -100,7 +101,7 @@ async def perform(attempt: "Attempt", step: dict[str, Any], work: Callable[[], A
         except FAILURES as error:  # the boundary around a step
             if is_interruption(error):
                 raise
-            attempt.state.save_if_possible()
+            attempt.state.save_if_possible(key=step["key"])  # a retry drops it with the step
             return attempt.record("step.failed", step | {"error": describe(error)})
         return attempt.record("step.completed", step | {"result": result})
     finally:
@@ -116,8 +117,10 @@ def fingerprint(values: Sequence[Any]) -> str:
             return [comparable(item) for item in value]
         if isinstance(value, set | frozenset):  # their order differs between processes
             return sorted(digest(comparable(item)) for item in value)
-        if hasattr(value, "__dataclass_fields__") or hasattr(type(value), "model_fields"):
-            return comparable(getattr(value, "__dict__", None) or {n: getattr(value, n) for n in value.__slots__})
+        if is_dataclass(value):
+            return {field.name: comparable(getattr(value, field.name, None)) for field in fields(value)}
+        if hasattr(type(value), "model_fields"):
+            return comparable(vars(value))
         try:
             # Reading an iterator or a query here would use it up. A live object has only its type to compare.
             return (

@@ -1,7 +1,7 @@
 """What a caller may ask for when it submits a run, checked and made ready for the store."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
 from datetime import timedelta
 from typing import Any, Literal, TypedDict, get_args
 
@@ -15,6 +15,7 @@ from perdure.core.retry import Retry
 from perdure.engine.program import HasProgram, Program, Scope, as_program
 from perdure.store.rows import PRIORITIES, RunRow
 from perdure.store.submissions import OnBusy, Submission
+from perdure.store.transaction import Transaction
 
 
 class RunOptions(TypedDict, total=False):
@@ -39,6 +40,8 @@ class SubmitOptions(RunOptions, total=False):
     timeout: float | timedelta | None
     """Seconds from its earliest start until the run fails with the code `deadline`."""
     retry: Retry | None
+    guard: Callable[[Transaction], None] | None
+    """For Perdure's own doors: see `Submission.guard`."""
 
 
 def check_options(options: Mapping[str, Any], known: frozenset[str]) -> None:
@@ -64,6 +67,8 @@ def new_run(scope: Scope, name: str, input: Any, options: RunOptions) -> tuple[R
 def new_submission(scope: Scope, program: str | Program | HasProgram, input: Any, options: SubmitOptions) -> Submission:
     check_options(options, SubmitOptions.__optional_keys__)
     name = check_name("program's name", program if isinstance(program, str) else as_program(program).name)
+    if not isinstance(program, str) and name not in scope.programs:
+        scope = replace(scope, programs={name: as_program(program)})
     run, queued = new_run(scope, name, input, options)
     run.queue = check_name("queue", options.get("queue", run.queue))
     run.conversation = _optional("conversation", options.get("conversation"))
@@ -80,7 +85,8 @@ def new_submission(scope: Scope, program: str | Program | HasProgram, input: Any
         queued["retry"] = plain(asdict(retry))
     on_busy = options.get("on_busy", "queue")
     one_of("on_busy", on_busy, get_args(OnBusy))
-    return Submission(run, queued, on_busy, _optional("idempotency key", options.get("idempotency_key")))
+    key = _optional("idempotency key", options.get("idempotency_key"))
+    return Submission(run, queued, on_busy, key, guard=options.get("guard"))
 
 
 def owner(tenant: str | None, user: str | None) -> tuple[str, str]:

@@ -55,7 +55,7 @@ class Worker:
         self._backlog = self._stale = self._closing = False
         self._looking: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._suspect: Attempt | None = None
+        self._suspects: list[Attempt] = []
         self.live_text = LiveText(self)
         self._renewed_at = self._loop_seen_at = time.monotonic()
         self._recover_after = 0.0
@@ -191,7 +191,7 @@ class Worker:
         attempt = self.attempts[claim.run.id] = Attempt(self, claim, scope)
         self._slots_taken += not claim.run.held
         if claim.run.crashes >= SUSPECT_CRASHES:
-            self._suspect = attempt
+            self._suspects.append(attempt)
         if self._closing and not claim.run.held:
             attempt.wind_down("handover")
         self.feeds.attach(claim.run.id, attempt.journal)
@@ -207,7 +207,7 @@ class Worker:
             self._free_slot()
 
     def _free(self) -> int:
-        return 0 if self._closing or self._suspect else max(0, self.concurrency - self._slots_taken)
+        return 0 if self._closing or self._suspects else max(0, self.concurrency - self._slots_taken)
 
     def _free_slot(self) -> None:
         self._slots_taken -= 1
@@ -216,13 +216,14 @@ class Worker:
 
     async def isolate(self, attempt: Attempt) -> None:
         """Wait until a suspect has this worker to itself. Nothing else is claimed meanwhile."""
-        while len(self.attempts) > 1:  # noqa: ASYNC110 - rare, and not worth a signal on every run's end
+        # Polling, because this is rare and not worth a signal at every run's end.
+        while self._suspects[0] is not attempt or len(self.attempts) > len(self._suspects):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         await persist(lambda: self.db.write(leases.mark_alone, attempt.run.id))
 
     def acquit(self, attempt: Attempt) -> None:
-        if self._suspect is attempt:
-            self._suspect = None
+        if attempt in self._suspects:
+            self._suspects.remove(attempt)
             self.poke()
 
     # Noticing
@@ -299,18 +300,28 @@ class Worker:
         self._backlog, expiry_in, recovery_in = outlook[:3]
         if recovery_in is not None and recovery_in <= 0:
             if self._may_recover():
-                await self.db.write(sweeps.recover, list(self.attempts))
+                await self._sweep(self.db.write(sweeps.recover, list(self.attempts)))
             recovery_in = 0.1
         if expiry_in is not None and expiry_in <= 0:
-            await self.db.write(sweeps.expire)
-            expiry_in = 0.01
+            expiry_in = 0.01 if await self._sweep(self.db.write(sweeps.expire)) else 5
         ready_in = await (self._hand_over() if self.dispatch else self._claim()) if self._backlog else None
         return min((s for s in (ready_in, expiry_in, recovery_in) if s is not None), default=None)
+
+    async def _sweep(self, sweep: Awaitable[None]) -> bool:
+        try:
+            await sweep
+        except StoreError:
+            raise
+        except Exception as error:  # the boundary: one bad row must not keep every worker from claiming
+            log.error("A sweep failed: %s", describe(error)["message"])
+            return False
+        return True
 
     async def _claim(self) -> float | None:
         if not (count := min(self._free(), 100)):
             return None  # the next free slot pokes
         self._slots_taken += count
+        began = time.monotonic()
         try:
             taken = await self.db.write(claims.claim, self.claimant, count, self.scope.limits, self._last_tenant)
         finally:
@@ -319,7 +330,8 @@ class Worker:
             self.launch(claim)
             self._last_tenant = claim.run.tenant
         self._stale |= bool(taken)
-        return 0.1  # what is left may be over a cap, and a run that ends elsewhere sends no notice
+        # What is left may be over a cap, and a run that ends elsewhere sends no notice. A long search waits longer.
+        return min(0.1 + 20 * (time.monotonic() - began), 2)
 
     async def _hand_over(self) -> None:
         def send(runs: list[RunRow]) -> None:
@@ -338,7 +350,7 @@ class Worker:
         claimant = replace(self.claimant, programs=self.scope.programs.keys(), queues=None, roots=None)
         await self.catch_up()
         while not self._closing:
-            if self._suspect:
+            if self._suspects:
                 await asyncio.sleep(0.02)
                 continue
             taken = await self.db.write(claims.claim_delivered, claimant, run_id, family, self.scope.limits)
@@ -368,7 +380,7 @@ class Worker:
                 held = dict(self.attempts)
                 try:
                     kept = runner.run(self.db.write(leases.renew, self.claimant, held))
-                except StoreError:
+                except Exception:  # the boundary: if this thread ended, every lease would
                     pause = min(pause, 0.25)
                     continue
                 for run_id in kept:

@@ -5,8 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from perdure import Context, ModelRequest, Reply, Text, ToolError, ToolRequest, UsageError
-from perdure.agent.hooks import InputContext
+from perdure import Context, InputContext, ModelRequest, Reply, Text, ToolError, ToolRequest, UsageError
 from perdure.hooks.guardrails import WITHHELD, Blocked, Respond
 from perdure.hooks.text import map_text, said_by_user
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, get_args
 from perdure import (
     Abort,
     Context,
+    InputContext,
     ModelContext,
     ModelRequest,
     Reply,
@@ -17,7 +18,6 @@ from perdure import (
     UsageError,
     invoke,
 )
-from perdure.agent.hooks import InputContext
 from perdure.hooks.text import said_by_user, text_of
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from perdure.core.events import Event
 from perdure.core.limits import Limits
 from perdure.store import drafts, rows
 from perdure.store.rows import RunRow
-from perdure.store.transaction import Transaction, marks
+from perdure.store.transaction import Transaction, marks, row_marks
 
 ENDLESS = 1e9
 """The length of a lease in memory, where the store cannot outlive the worker."""
@@ -61,9 +61,10 @@ def claim(tx: Transaction, claimant: Claimant, count: int, limits: Limits, last_
     busy: list[tuple[int, str]] = []
     while len(taken) < count and not (taken and taken[-1].crashes >= SUSPECT_CRASHES):
         ready, parameters = claimant.ready()
-        for columns, values in *caps.reached(), *(("priority, tenant", lane) for lane in busy):
-            ready += f" AND ({columns}) <> {marks(values)}"
-            parameters += values
+        for columns, excluded in (caps.reached() | {"priority, tenant": busy}).items():
+            if excluded:
+                ready += f" AND ({columns}) NOT IN (VALUES {row_marks(excluded)})"
+                parameters += [value for values in excluded for value in values]
         found = tx.row(
             f"""SELECT priority, tenant, (
                     SELECT tenant FROM perdure_runs WHERE {ready} AND priority = head.priority AND tenant > ?
@@ -117,8 +118,12 @@ class _Caps:
         )
         return [(columns, values, cap) for columns, values, cap in groups if cap is not None]
 
-    def reached(self) -> list[tuple[str, tuple[str, ...]]]:
-        return [(columns, values) for (columns, values, cap), count in self._running.items() if count >= cap]
+    def reached(self) -> dict[str, list[Any]]:
+        found: dict[str, list[Any]] = {}
+        for (columns, values, cap), count in self._running.items():
+            if count >= cap:
+                found.setdefault(columns, []).append(values)
+        return found
 
     def admit(self, run: RunRow) -> bool:
         groups = self._groups(run.program, run.tenant, run.user_id)
@@ -154,6 +159,6 @@ def claim_delivered(tx: Transaction, claimant: Claimant, run_id: str, family: bo
     claims = claim(tx, replace(claimant, ids=ids), 100, limits)
     for run in handed_over:
         if all(run.id != claimed.run.id for claimed in claims):  # it is over a cap, or for another program
-            run.ready_at, run.wake_at, run.dispatches = None, tx.time + 1, 1
+            run.ready_at, run.wake_at = None, tx.time + min(run.dispatches, 30)
             rows.save(tx, run)
     return claims

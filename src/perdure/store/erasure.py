@@ -6,7 +6,7 @@ from perdure.store import rows
 from perdure.store.transaction import BATCH_ROWS, Transaction, marks
 
 _SPENT = f"tenant, user_id, program, created_at, {rows.USAGE_COLUMNS}"
-_OWNED = ("perdure_events", "perdure_signals", "perdure_requests", "perdure_keys", "perdure_drafts")
+_OWNED = ("perdure_events", "perdure_signals", "perdure_requests", "perdure_keys", "perdure_drafts", "perdure_feedback")
 
 
 def erase_conversation(tx: Transaction, tenant: str, user: str, conversation: str) -> int:
@@ -20,7 +20,8 @@ def erase_conversation(tx: Transaction, tenant: str, user: str, conversation: st
 def erase_user(tx: Transaction, tenant: str, user: str) -> int:
     owner = tenant, user
     tx.run("DELETE FROM perdure_conversations WHERE tenant = ? AND user_id = ?", owner)
-    count = _erase(tx, "tenant = ? AND user_id = ?", owner)
+    tx.run("DELETE FROM perdure_files WHERE tenant = ? AND user_id = ?", owner)
+    count, tx.erased = _erase(tx, "tenant = ? AND user_id = ?", owner), True
     tx.run("UPDATE perdure_spent SET user_id = '' WHERE tenant = ? AND user_id = ?", owner)
     return count
 
@@ -30,6 +31,7 @@ def prune(tx: Transaction, before: float, limit: int) -> int:
 
     A conversation goes whole or not at all, and stays while a fork rests on it.
     """
+    tx.run("DELETE FROM perdure_files WHERE created_at < ?", (before,))  # a run has its own copy
     idle = tx.rows(
         """SELECT tenant, user_id, id FROM perdure_conversations c
            WHERE updated_at < ? AND active_run IS NULL

@@ -4,6 +4,7 @@ Somebody with no lease writes a signal. If a worker holds the run, it moves the 
 if not, the sender does. Both lock the run's row, so a run never parks or ends over an unread signal.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from perdure.store import drafts, outbox, rows
 from perdure.store.rows import RunRow, Stop
 from perdure.store.transaction import Transaction
 
+HANDOVER: Entry = ("run.waiting", {"for": [{"type": "worker"}]})
+_MANY_CHILDREN, _REPLAY_SECONDS = 20, 5e-4
 _STOPPED: dict[str, Entry] = {
     "cancel": ("run.cancelled", {}),
     "deadline": ("run.failed", {"error": {"code": "deadline", "message": "The run passed its deadline."}}),
@@ -76,6 +79,8 @@ def settle(tx: Transaction, run: RunRow, last: Entry | None, wake_at: float | No
         run.status, last = "paused", ("run.paused", {})
     elif last:
         run.status, run.wake_at = "waiting", wake_at
+        if last != HANDOVER:  # it got as far as it could without killing its worker
+            run.crashes = 0
     else:
         rows.enqueue(tx, run)
     events += rows.append(tx, run, [last] if last else [])
@@ -96,7 +101,10 @@ def end(tx: Transaction, run: RunRow, ending: Entry) -> list[Event]:
         drafts.clear(tx, run.id)
         if unknown_calls(journal) or any(event.data.get("in_doubt") for event in journal):
             data = {**data, "in_doubt": True}
-        if run.error_code and "retry" in queued:
+        blamed = data.get("error", {}).get("keys", ())
+        if any(event.data.get("once") for event in journal if event.key in blamed):
+            data = {**data, "once": True}  # only a person may decide to take that step again
+        elif run.error_code and "retry" in queued:
             delay = Retry(**queued["retry"]).delay(run.error_code, queued.get("retries", 0))
             if delay is not None:
                 run.wake_at = tx.time + delay
@@ -115,7 +123,12 @@ def end(tx: Transaction, run: RunRow, ending: Entry) -> list[Event]:
         parent = rows.lock(tx, run.parent)
         if run.status != "completed" and parent.stop in _STOPPED:
             report["closing"] = True  # it only went down with its parent, whose retry takes it up again
-        deliver(tx, parent, ("child.completed", report))
+        siblings = "SELECT 1 FROM perdure_runs WHERE parent = ? AND ended_at IS NULL LIMIT 1"
+        # Each waking replays the whole journal, so one of many children wakes its parent only after a pause.
+        later = parent.status == "waiting" and parent.dependants > _MANY_CHILDREN and tx.row(siblings, (parent.id,))
+        if later:
+            parent.wake_at = min(parent.wake_at or math.inf, tx.time + parent.seq * _REPLAY_SECONDS)
+        deliver(tx, parent, ("child.completed", report), wake=not later)
     else:
         outbox.post(tx, run, run.seq, type, error_code=run.error_code, will_retry=run.wake_at is not None)
     if run.turn is not None:
@@ -123,16 +136,19 @@ def end(tx: Transaction, run: RunRow, ending: Entry) -> list[Event]:
     return events
 
 
+def cancel(tx: Transaction, run_id: str) -> None:
+    """Stop a family, and call off any retry that its policy has due."""
+    run = rows.lock(tx, run_id)
+    if run.ended and run.wake_at:
+        run.wake_at = None
+        rows.save(tx, run)
+    request_stop(tx, run_id, "cancel")
+
+
 def request_stop(tx: Transaction, run_id: str, stop: Stop) -> None:
     """Cancel, pause or time out a run and its descendants. Only a live lease holder is waited for."""
-    target = rows.lock(tx, run_id)  # first, so that it starts no child that the next query misses
-    if target.ended and target.wake_at and stop == "cancel":
-        target.wake_at = None
-        rows.save(tx, target)
-    for member in rows.family(tx, run_id):
-        if member.ended:
-            continue
-        run = rows.lock(tx, member.id)  # ending an ancestor may have changed it
+    for member in rows.lock_unfinished(tx, run_id):
+        run = rows.get(tx, member)  # ending an ancestor may have changed it
         if run.ended or run.stop in _STOPPED or (stop == "pause" and (run.held or run.status == "paused")):
             continue
         run.stop = "cancel" if stop == "deadline" and run.id != run_id else stop
@@ -145,8 +161,8 @@ def request_stop(tx: Transaction, run_id: str, stop: Stop) -> None:
 
 
 def resume(tx: Transaction, run_id: str) -> None:
-    for member in rows.family(tx, run_id):
-        run = rows.lock(tx, member.id)
+    for member in rows.lock_unfinished(tx, run_id):
+        run = rows.get(tx, member)
         if run.stop == "pause":
             run.stop = None
             rows.save(tx, run)

@@ -42,17 +42,18 @@ def pending(tx: Transaction, run_id: str) -> list[Event]:
     return rows.to_events(tx.rows(f"{_ASKED} WHERE {where}", (run_id,)))
 
 
+def find(tx: Transaction, root: str, type: str, request_id: str) -> Event:
+    where = "r.root = ? AND r.id = ? AND e.type = ?"
+    for request in rows.to_events(tx.rows(f"{_ASKED} WHERE {where}", (root, request_id, type))):
+        return request
+    raise NotFound(f"Run {root} has no {type.partition('.')[0]} {request_id!r}. See what is `pending` on it.")
+
+
 def decide(
     tx: Transaction, run_id: str, type: str, request_id: str, decision: dict[str, Any], user: str | None
 ) -> None:
     """Decide a request of this run's family: as the end user `user`, or with None as an operator."""
-    root = rows.get(tx, run_id).root
-    where = "r.root = ? AND r.id = ? AND e.type = ?"
-    found = rows.to_events(tx.rows(f"{_ASKED} WHERE {where}", (root, request_id, type)))
-    if not found:
-        kind = type.partition(".")[0]
-        raise NotFound(f"Run {run_id} has no {kind} {request_id!r}. See what it waits for with pending().")
-    request = found[0]
+    request = find(tx, rows.get(tx, run_id).root, type, request_id)
     run = rows.lock(tx, request.run)
     if user is not None:
         if user != run.user_id or request.data["needs"] != "user":

@@ -155,6 +155,16 @@ def family(tx: Transaction, run_id: str) -> list[RunRow]:
     return select(tx, f"id IN ({FAMILY}) ORDER BY depth, id", (run_id,)) or [get(tx, run_id)]
 
 
+def lock_unfinished(tx: Transaction, run_id: str) -> list[str]:
+    """Lock the members of a family that have not ended, and return their ids."""
+    sql = f"SELECT id FROM perdure_runs WHERE id IN ({FAMILY}) AND ended_at IS NULL ORDER BY depth, id{tx.for_update}"
+    locked: list[Any] = []
+    # While this waits for one run's lock, that run may start a child, which only the next query sees.
+    while (found := tx.rows(sql, (run_id,))) != locked:
+        locked = found
+    return [member for (member,) in locked]
+
+
 def total_usage(tx: Transaction, source: str, parameters: Sequence[Any]) -> Usage:
     counts = ", ".join(f"CAST(coalesce(sum({name}), 0) AS BIGINT)" for name in Usage._fields[:-1])
     cost = "CASE WHEN count(cost) = count(*) THEN coalesce(sum(cost), 0.0) END"

@@ -32,9 +32,11 @@ CREATE INDEX perdure_runs_timers ON perdure_runs (wake_at) WHERE wake_at IS NOT 
 CREATE INDEX perdure_runs_failed ON perdure_runs (error_code, id) WHERE error_code IS NOT NULL;
 CREATE INDEX perdure_runs_leased ON perdure_runs (worker) WHERE worker IS NOT NULL;
 CREATE INDEX perdure_runs_deadline ON perdure_runs (deadline_at) WHERE deadline_at IS NOT NULL;
-CREATE INDEX perdure_runs_children ON perdure_runs (parent) WHERE parent IS NOT NULL;
+CREATE INDEX perdure_runs_children ON perdure_runs (parent, ended_at) WHERE parent IS NOT NULL;
 CREATE INDEX perdure_runs_family ON perdure_runs (root) WHERE parent IS NOT NULL;
 CREATE INDEX perdure_runs_owner ON perdure_runs (tenant, user_id, conversation, turn);
+CREATE INDEX perdure_runs_listed ON perdure_runs (tenant, user_id, id) WHERE parent IS NULL;
+CREATE INDEX perdure_runs_open ON perdure_runs (tenant, user_id) WHERE ended_at IS NULL;
 CREATE UNIQUE INDEX perdure_runs_retry ON perdure_runs (retry_of) WHERE retry_of IS NOT NULL;
 
 CREATE TABLE perdure_events (
@@ -61,6 +63,21 @@ CREATE TABLE perdure_conversations (
     PRIMARY KEY (tenant, user_id, id)
 );
 CREATE INDEX perdure_conversations_forks ON perdure_conversations (tenant, user_id, base) WHERE base IS NOT NULL;
+
+CREATE TABLE perdure_files (
+    id TEXT PRIMARY KEY, tenant TEXT NOT NULL, user_id TEXT NOT NULL, name TEXT NOT NULL, media_type TEXT NOT NULL,
+    size BIGINT NOT NULL, created_at DOUBLE PRECISION NOT NULL, base64 TEXT NOT NULL
+);
+CREATE INDEX perdure_files_owner ON perdure_files (tenant, user_id, id);
+
+CREATE TABLE perdure_feedback (
+    run TEXT NOT NULL, author TEXT NOT NULL, score INTEGER NOT NULL, comment TEXT,
+    created_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (run, author)
+);
+
+CREATE TABLE perdure_counters (key TEXT PRIMARY KEY, used BIGINT NOT NULL, resets_at DOUBLE PRECISION NOT NULL);
+
+CREATE TABLE perdure_secrets (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 
 CREATE TABLE perdure_keys (
     tenant TEXT NOT NULL, user_id TEXT NOT NULL, key TEXT NOT NULL, digest TEXT NOT NULL, run TEXT NOT NULL,
@@ -90,7 +107,7 @@ CREATE TABLE perdure_outbox (
 );
 CREATE INDEX perdure_outbox_due ON perdure_outbox (receiver, due_at);
 
-CREATE TABLE perdure_programs (name TEXT PRIMARY KEY);
+CREATE TABLE perdure_programs (name TEXT PRIMARY KEY, redacts INTEGER NOT NULL);
 
 CREATE TABLE perdure_workers (
     id TEXT PRIMARY KEY, host TEXT NOT NULL, pid INTEGER NOT NULL, programs TEXT NOT NULL,

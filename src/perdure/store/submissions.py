@@ -1,6 +1,6 @@
 """Every way that a run comes to exist: submit, a child, a retry and a fork."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -16,6 +16,13 @@ from perdure.store.transaction import Transaction
 OnBusy = Literal["queue", "reject", "interrupt", "steer"]
 
 
+_TRIES = """WITH RECURSIVE tries (id, retry_of) AS (
+    SELECT id, retry_of FROM perdure_runs WHERE id = ?
+    UNION ALL SELECT earlier.id, earlier.retry_of FROM perdure_runs earlier JOIN tries ON earlier.id = tries.retry_of
+) SELECT id FROM tries"""
+"""The ids of a run and of the runs that it retries."""
+
+
 @dataclass(slots=True)
 class Submission:
     run: RunRow
@@ -26,6 +33,8 @@ class Submission:
     claimant: Claimant | None = None
     """A worker with a free slot, which takes the lease in the same transaction."""
     inherited: Sequence[Entry] = ()
+    guard: Callable[[Transaction], None] | None = None
+    """Raises if the run may not start now. It is not asked of one that waits its turn."""
 
 
 def submit(tx: Transaction, submission: Submission) -> Claim:
@@ -41,7 +50,9 @@ def submit(tx: Transaction, submission: Submission) -> Claim:
             if submission.on_busy == "steer" and active.program == run.program and active.stop in (None, "pause"):
                 return _steer(tx, active, submission)
             _make_way(tx, active, submission.on_busy)
-        my_turn = take_turn(tx, run)
+        my_turn = take_turn(tx, run, submission.queued["input"])
+    if my_turn and submission.guard:
+        submission.guard(tx)
     if my_turn and submission.claimant and not run.start_at:
         claims.lease(tx, run, submission.claimant)
     elif my_turn:
@@ -87,7 +98,7 @@ def _retry(tx: Transaction, failed: RunRow, new: str, root: str, parent: str | N
     events = rows.journal(tx, failed.id)
     prefix = retry_prefix(events)
     settled = {event.key for event in prefix if event.type == "child.completed"}
-    own_children = {child.id: child for child in rows.select(tx, "parent = ?", (failed.id,))}
+    own_children = {child.id: child for child in rows.select(tx, f"parent IN ({_TRIES})", (failed.id,))}
     inherited: list[Entry] = []
     children: list[tuple[RunRow, str]] = []
     for event in prefix:
@@ -164,11 +175,12 @@ def _use_key(tx: Transaction, submission: Submission) -> str | None:
 
 
 def open_conversation(tx: Transaction, run: RunRow, base: RunRow | None = None) -> None:
-    """Create a run's conversation if it is new. With `base`, it inherits the turns before that run."""
+    """Lock a run's conversation, creating it if it is new. With `base`, it inherits the turns before that run."""
     history = (base.conversation, base.turn) if base else (None, None)
     tx.run(
         """INSERT INTO perdure_conversations (tenant, user_id, id, base, base_turn, created_at, updated_at, turns)
-           VALUES (?, ?, ?, ?, ?, ?, ?, 0) ON CONFLICT DO NOTHING""",
+           VALUES (?, ?, ?, ?, ?, ?, ?, 0)
+           ON CONFLICT (tenant, user_id, id) DO UPDATE SET updated_at = excluded.updated_at""",
         (run.tenant, run.user_id, run.conversation, *history, tx.time, tx.time),
     )
 
@@ -189,11 +201,16 @@ def _make_way(tx: Transaction, active: RunRow, on_busy: OnBusy) -> None:
             lifecycle.request_stop(tx, run.id, "cancel")
 
 
-def take_turn(tx: Transaction, run: RunRow) -> bool:
+def take_turn(tx: Transaction, run: RunRow, input: Any) -> bool:
     """Give a run the next place in its conversation, and say whether it may start now."""
+    text = input[0] if isinstance(input, list) and input else input
+    title = (
+        " ".join("".join(filter(str.isprintable, word)) for word in text[:80].split()) if isinstance(text, str) else ""
+    )
     run.turn, active = tx.row(
-        """UPDATE perdure_conversations SET turns = turns + 1, active_run = coalesce(active_run, ?), updated_at = ?
+        """UPDATE perdure_conversations SET turns = turns + 1, active_run = coalesce(active_run, ?),
+               title = coalesce(title, ?), updated_at = ?
            WHERE tenant = ? AND user_id = ? AND id = ? RETURNING turns, active_run""",
-        (None if run.ended else run.id, tx.time, run.tenant, run.user_id, run.conversation),
+        (None if run.ended else run.id, title or None, tx.time, run.tenant, run.user_id, run.conversation),
     )
     return bool(active == run.id)

@@ -7,6 +7,7 @@ from perdure.store import lifecycle, requests, rows, submissions
 from perdure.store.transaction import Transaction
 
 _ROWS = 200
+_LATER_TURN = "SELECT 1 FROM perdure_runs WHERE tenant = ? AND user_id = ? AND conversation = ? AND turn > ? LIMIT 1"
 _POISONED: Entry = (
     "run.failed",
     {"error": {"code": "crash_loop", "message": "The run keeps killing its worker, even when it runs alone."}},
@@ -31,6 +32,8 @@ def expire(tx: Transaction) -> None:
     for run in rows.select(tx, f"wake_at <= ? ORDER BY wake_at LIMIT ?{tx.skip_locked}", (tx.time, _ROWS)):
         if not run.ended:
             rows.enqueue(tx, run)
+        elif run.turn and tx.row(_LATER_TURN, (run.tenant, run.user_id, run.conversation, run.turn)):
+            run.wake_at = None  # its conversation has moved on
         elif all(member.ended for member in rows.family(tx, run.id)):  # its retry policy's turn
             submissions.retry(tx, run.id)
             continue

@@ -1,9 +1,11 @@
 """Who is working, and which programs this database has ever had a worker for."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from pydantic_core import from_json
 
+from perdure.core.errors import UsageError
 from perdure.core.jsontext import dumps
 from perdure.store.transaction import Transaction
 
@@ -21,13 +23,17 @@ class WorkerInfo:
     concurrency: int
 
 
-def announce(tx: Transaction, worker: WorkerInfo, lease_seconds: float) -> None:
+def announce(tx: Transaction, worker: WorkerInfo, lease_seconds: float, redacting: Collection[str]) -> None:
     tx.run("DELETE FROM perdure_workers WHERE alive_until < ?", (tx.now - 86_400,))
     lists = dumps(worker.programs), dumps(worker.queues)
     row = worker.id, worker.host, worker.pid, *lists, worker.concurrency, tx.now + lease_seconds
     tx.insert(f"perdure_workers ({_COLUMNS}, alive_until)", [row])
     for name in sorted(worker.programs):
-        tx.run("INSERT INTO perdure_programs (name) VALUES (?) ON CONFLICT DO NOTHING", (name,))
+        tx.run(
+            """INSERT INTO perdure_programs (name, redacts) VALUES (?, ?)
+               ON CONFLICT (name) DO UPDATE SET redacts = excluded.redacts""",
+            (name, int(name in redacting)),
+        )
 
 
 def retire(tx: Transaction, worker_id: str) -> None:
@@ -42,5 +48,19 @@ def alive(tx: Transaction) -> list[WorkerInfo]:
     ]
 
 
-def programs(tx: Transaction) -> set[str]:
-    return {name for (name,) in tx.rows("SELECT name FROM perdure_programs")}
+def programs(tx: Transaction) -> dict[str, bool]:
+    """Each program that a worker has had, and whether it redacts what it is given."""
+    return {name: bool(redacts) for name, redacts in tx.rows("SELECT name, redacts FROM perdure_programs")}
+
+
+def check_published(tx: Transaction, name: str, *, to_start: bool) -> None:
+    """For a process that lacks a program: raise unless it may store an input or a message for it."""
+    known = programs(tx)
+    if to_start and name not in known:
+        raise UsageError(
+            f"No worker has ever had a program named {name!r} (known: {', '.join(sorted(known)) or 'none'}). "
+            "Pass it to Runtime.",
+            code="unknown_program",
+        )
+    if known.get(name):
+        raise UsageError(f"{name!r} redacts its input before it is stored. Pass it to this Runtime too.")

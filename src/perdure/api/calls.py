@@ -1,0 +1,191 @@
+"""What one caller may do. Every route and protocol starts, reads and decides runs through this, and nothing else."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Unpack
+
+from perdure.api import limits
+from perdure.api.http import Problem, Request
+from perdure.api.visibility import View
+from perdure.core.audience import CLOSED, Audience, Identity
+from perdure.core.errors import Forbidden, NotFound, UsageError
+from perdure.core.events import Event
+from perdure.core.messages import Media, content_parts, content_to_json
+from perdure.engine.program import Program
+from perdure.engine.run import Pending, Run
+from perdure.engine.runtime import Runtime
+from perdure.engine.submitting import SubmitOptions
+from perdure.engine.threads import invoke
+from perdure.store import owned, requests
+from perdure.store.owned import Owner
+from perdure.store.rows import RunRow
+
+if TYPE_CHECKING:
+    from perdure.api.app import Api
+
+
+@dataclass(slots=True)
+class Call:
+    api: "Api"
+    request: Request
+    caller: Identity | None
+    """None only on a public route."""
+
+    @property
+    def identity(self) -> Identity:
+        assert self.caller
+        return self.caller
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.api.runtime
+
+    # Owners
+
+    def reach(self, user: str | None = None, tenant: str | None = None) -> Owner:
+        """Whose data a query may touch. An operator may narrow it; anybody else has only their own."""
+        identity = self.identity
+        if (not identity.operator and user not in (None, identity.user)) or (
+            tenant not in (None, identity.tenant) and (identity.tenant or not identity.operator)
+        ):
+            raise Forbidden("Only an operator may act for another user or tenant.")
+        if not identity.operator:
+            return Owner(identity.tenant or "", identity.user)
+        return Owner(identity.tenant or tenant or ("" if user else None), user)
+
+    def owner(self, user: str | None = None, tenant: str | None = None) -> tuple[str, str]:
+        """The one tenant and user that something new or named belongs to. An operator's own have no user."""
+        reach = self.reach(user, tenant)
+        return reach.tenant or "", reach.user_id or ""
+
+    # Programs
+
+    def audience(self, name: str) -> Audience:
+        return getattr(self.runtime.programs.get(name), "audience", CLOSED)
+
+    def converses(self, name: str) -> bool:
+        return getattr(self.runtime.programs.get(name), "converses", False)
+
+    async def may_run(self, name: str) -> bool:
+        identity, access = self.identity, self.audience(name).access
+        if identity.operator or access == "anyone":
+            return name in self.runtime.programs
+        if callable(access):
+            return not identity.anonymous and await invoke(access, identity) is True
+        return access == "users" and not identity.anonymous
+
+    async def program(self, name: str) -> Program:
+        """A program that the caller may not run looks like one that is not there."""
+        if not await self.may_run(name):
+            raise NotFound(f"There is no agent {name!r} that you may run. GET /agents lists them.")
+        return self.runtime.programs[name]
+
+    async def programs(self) -> list[Program]:
+        return [program for name, program in sorted(self.runtime.programs.items()) if await self.may_run(name)]
+
+    # Starting runs
+
+    async def admit(self, kind: limits.Kind, amount: int = 1) -> None:
+        api = self.api
+        place = api.identities.place(self.request.address) if not self.caller or self.caller.anonymous else ""
+        await limits.admit(api.limiter, api.settings.quota, kind, self.caller, place, amount)
+
+    def check_model(self, model: str | None) -> None:
+        if model is not None and model not in self.api.settings.models:
+            raise Forbidden(f"The model {model!r} is not on this server's allowlist.", code="model_not_allowed")
+
+    async def content(self, content: Any, files: Sequence[str] = ()) -> Any:
+        """What the caller says, with its uploaded files attached."""
+        content = content_to_json(content)
+        # A model server on the inside would fetch the URL, and show the caller what it found.
+        if not self.identity.operator and any(getattr(part, "url", None) for part in content_parts(content)):
+            raise UsageError("A file cannot be given by URL. Upload it, or send its bytes.")
+        attached, size = [], 0
+        for file_id in files:
+            file, base64 = await self.runtime.read(owned.file, self.reach(), file_id)
+            if (size := size + file.size) > self.api.settings.file_bytes:
+                raise Problem(
+                    413, "too_large", f"One message's files may total {self.api.settings.file_bytes:,} bytes."
+                )
+            attached.append(Media(file.media_type, base64, name=file.name))
+        said = content if isinstance(content, list) else [content] if content else []
+        return [*said, *attached] if attached else content
+
+    async def start(self, name: str, input: Any, files: Sequence[str] = (), **options: Unpack[SubmitOptions]) -> Run:
+        await self.program(name)
+        self.check_model(options.get("model"))
+        tenant, user = self.owner(options.get("user"), options.get("tenant"))
+        await self.admit("message")
+        options |= {"tenant": tenant or None, "user": user or None}
+        options["guard"] = limits.executing_guard(self.api.settings.quota, self.identity)
+        if options.get("on_busy") == "steer":
+            self.check_converses(name)
+        run = await self.runtime.submit(name, await self.content(input, files), **options)
+        self.api.turns.nudge()
+        return run
+
+    async def admit_more(self, row: RunRow) -> None:
+        """Check what makes a run do more work: a message, a retry or a fork."""
+        if not self.identity.operator:
+            await self.program(row.program)
+            await self.admit("message")
+
+    def check_converses(self, name: str) -> None:
+        """A workflow may trust its messages, and its fork would reuse what an operator answered."""
+        if not (self.identity.operator or self.converses(name)):
+            raise Forbidden("Only an operator may do this to a workflow.")
+
+    # Reading runs
+
+    async def row(self, run_id: str) -> RunRow:
+        """Somebody else's run looks like one that is not there. So does a child, to an end user."""
+        row = await self.runtime.read(owned.run, self.reach(), run_id)
+        if row.parent and not self.identity.operator:
+            raise NotFound(f"There is no run {run_id!r}.")
+        return row
+
+    async def run(self, run_id: str) -> Run:
+        return self.runtime.handle(await self.row(run_id))
+
+    def view(self, run: Run | RunRow) -> View:
+        return View(run.id, self.identity.operator, self.audience(run.program).reveal, self.converses(run.program))
+
+    async def batches(self, run: Run, after: int = 0, *, children: bool = False) -> AsyncGenerator[list[Event], None]:
+        """A run's events, as this caller may see them."""
+        view = self.view(run)
+        async with aclosing(run.batches(after, children=children)) as batches:
+            async for batch in batches:
+                if seen := view.events(batch):
+                    yield seen
+
+    # Deciding
+
+    async def may_decide(self, request: Event, root_program: str, user: str) -> bool:
+        """The root's `approvers` speak for its whole family."""
+        identity, approvers = self.identity, self.audience(root_program).approvers
+        if request.data["needs"] == "user":
+            return identity.operator or identity.user == user
+        if approvers:
+            return not identity.anonymous and await invoke(approvers, identity, Pending.of(request)) is True
+        return identity.operator
+
+    async def decide(self, run_id: str, kind: str, request_id: str, **decision: Any) -> None:
+        """`kind` is approve, deny or answer, and `decision` holds the arguments of that method of `Run`."""
+        identity, runtime = self.identity, self.runtime
+        tenant = self.reach().tenant
+        row = await runtime.read(owned.run, Owner(tenant, None), run_id)
+        root = await runtime.read(owned.run, Owner(tenant, None), row.root) if row.parent else row
+        own = identity.operator or row.user_id == identity.user
+        try:
+            type = "question.asked" if kind == "answer" else "approval.requested"
+            request = await runtime.read(requests.find, root.id, type, request_id)
+            if not await self.may_decide(request, root.program, row.user_id):
+                raise Forbidden("You may not decide this. It waits for somebody who may.")
+        except (NotFound, Forbidden):
+            if not own:
+                raise NotFound(f"There is no run {run_id!r}.") from None
+            raise
+        if decision.get("arguments") is not None and not identity.operator:
+            raise Forbidden("Only an operator may edit a call's arguments.")
+        await getattr(runtime.handle(root), kind)(request_id, by=identity.user, **decision)

@@ -1,0 +1,145 @@
+"""The routes for conversations. An id names a conversation only together with its tenant and user."""
+
+import base64
+import re
+from contextlib import aclosing, suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import Field, TypeAdapter
+from typing_extensions import TypedDict
+
+from perdure.api.calls import Call
+from perdure.api.http import Frames, Problem, Response
+from perdure.api.routing import Body, Name, Paged, page, route
+from perdure.api.runs import Whose
+from perdure.api.streams import frames_of
+from perdure.api.visibility import chat_messages
+from perdure.core.errors import NotFound
+from perdure.core.jsontext import dumps
+from perdure.store import erasure, owned, reads
+from perdure.store.transaction import Transaction
+
+_CURSOR = TypeAdapter(tuple[float, str, str, str])
+
+
+class ConversationJson(TypedDict):
+    id: str
+    title: str | None
+    user: str | None
+    tenant: str | None
+    active_run: str | None
+    turns: int
+    created_at: datetime
+    updated_at: datetime
+
+
+class ConversationPage(TypedDict):
+    items: list[ConversationJson]
+    next: str | None
+
+
+class WithMessages(ConversationJson):
+    messages: list[dict[str, Any]]
+    next: str | None
+
+
+def _json(found: owned.Conversation) -> dict[str, Any]:
+    times = {name: datetime.fromtimestamp(getattr(found, name), UTC) for name in ("created_at", "updated_at")}
+    same = {name: getattr(found, name) for name in ("id", "title", "active_run", "turns")}
+    return {**same, "user": found.user_id or None, "tenant": found.tenant or None, **times}
+
+
+def _key(call: Call, id: str, whose: Whose) -> owned.Key:
+    return (*call.owner(whose.user, whose.tenant), id)
+
+
+def _bad_cursor() -> Problem:
+    return Problem(400, "bad_position", "The cursor must be the `next` of an earlier page.")
+
+
+class Listing(Paged, Whose):
+    pass
+
+
+@route("GET", "/conversations", query=Listing, returns=ConversationPage)
+async def list_conversations(call: Call, query: Listing) -> Any:
+    """List conversations, the most recently used first."""
+    try:
+        before = _CURSOR.validate_json(base64.urlsafe_b64decode(query.cursor)) if query.cursor else None
+    except ValueError:
+        raise _bad_cursor() from None
+    if before and not "".join(before[1:]).isprintable():
+        raise _bad_cursor()
+    found = await call.runtime.read(owned.conversations, call.reach(query.user, query.tenant), before, query.limit)
+    last = dumps([found[-1].updated_at, *found[-1][:3]]).encode() if len(found) == query.limit else None
+    return page([_json(item) for item in found], base64.urlsafe_b64encode(last).decode() if last else None)
+
+
+@route("GET", "/conversations/{id}", query=Listing, returns=WithMessages)
+async def read_conversation(call: Call, id: str, query: Listing) -> Any:
+    """Read a conversation with its latest messages, oldest first. `next` leads to earlier ones."""
+    key = _key(call, id, query)
+
+    def read(tx: Transaction) -> tuple[owned.Conversation, list[dict[str, Any]]]:
+        found, events = owned.conversation(tx, key), reads.history(tx, *key, None)
+        programs = owned.programs_of(tx, {event.run for event in events})
+        private = [] if call.identity.operator else [run for run, name in programs.items() if not call.converses(name)]
+        return found, chat_messages(events, set(private))
+
+    if query.cursor and not re.fullmatch(r"[0-9]{1,9}", query.cursor):
+        raise _bad_cursor()
+    found, messages = await call.runtime.read(read)
+    end = min(int(query.cursor or len(messages)), len(messages))
+    start = max(end - query.limit, 0)
+    return _json(found) | {"messages": messages[start:end], "next": str(start) if start else None}
+
+
+class Renaming(Body):
+    title: Name
+
+
+@route("PATCH", "/conversations/{id}", query=Whose, body=Renaming, returns=ConversationJson)
+async def rename_conversation(call: Call, id: str, query: Whose, body: Renaming) -> Any:
+    """Give a conversation a title in place of its first words."""
+    return _json(await call.runtime.write(owned.rename, _key(call, id, query), body.title))
+
+
+@route("DELETE", "/conversations/{id}", query=Whose, status=204)
+async def delete_conversation(call: Call, id: str, query: Whose) -> None:
+    """Erase a conversation and its runs."""
+    key = _key(call, id, query)
+    await call.runtime.read(owned.conversation, key)
+    await call.runtime.write(erasure.erase_conversation, *key)
+
+
+class Following(Whose):
+    after: str = Field("", description="The last id that was seen. A `Last-Event-ID` header overrides it.")
+
+
+@route("GET", "/conversations/{id}/events", query=Following, streams=True)
+async def conversation_events(call: Call, id: str, query: Following) -> Response:
+    """Follow every turn from the unfinished one on, as a second tab would. Ids are `turn-seq`."""
+    key = _key(call, id, query)
+    found = await call.runtime.read(owned.conversation, key)
+    turn, after = found.turns + 1, 0
+    if last := call.request.headers.get("last-event-id") or query.after:
+        if not (match := re.fullmatch(r"([1-9][0-9]{0,8})-([0-9]{1,9})", last)) or int(match[1]) > turn:
+            raise Problem(400, "bad_position", "The position must be the id of an event from this stream.")
+        turn, after = int(match[1]), int(match[2])
+    elif found.active_run:
+        turn = (await call.row(found.active_run)).turn or turn
+    return call.api.streams.response(call.identity, _turns(call, key, turn, after))
+
+
+async def _turns(call: Call, key: owned.Key, turn: int, after: int) -> Frames:
+    while True:
+        if not (row := await call.runtime.read(owned.turn, key, turn)):
+            await call.api.turns.wait(key, turn)
+            if not (row := await call.runtime.read(owned.turn, key, turn)):
+                return  # it was erased
+        with suppress(NotFound):
+            async with aclosing(call.batches(call.runtime.handle(row), min(after, row.seq))) as batches:
+                async for batch in batches:
+                    yield frames_of(batch, row.id, f"{turn}-")
+        turn, after = turn + 1, 0

@@ -1,0 +1,106 @@
+"""Who a request is from: the operator's function, a key, an anonymous session or a JWT, in that order."""
+
+import hashlib
+import hmac
+import ipaddress
+import math
+from contextlib import suppress
+from typing import Any
+
+import jwt
+
+from perdure.api.http import Problem, Request
+from perdure.api.settings import Settings
+from perdure.core import clock
+from perdure.core.audience import ANONYMOUS, Identity
+from perdure.core.errors import UsageError
+from perdure.core.ids import new_id
+from perdure.engine.threads import invoke
+
+COOKIE = "perdure"
+SESSION_SECONDS = 30 * 86_400
+_SESSION = "anon."
+_LEEWAY_SECONDS = 30
+_PUBLIC_KEY_ALGORITHMS = [f"{kind}{bits}" for kind in ("RS", "PS", "ES") for bits in (256, 384, 512)] + ["EdDSA"]
+
+
+def unauthorized(detail: str) -> Problem:
+    return Problem(401, "unauthorized", detail, {"www-authenticate": "Bearer"})
+
+
+def _hash(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode(errors="replace")).digest()
+
+
+class Identities:
+    def __init__(self, settings: Settings, secret: str, *, sessions: bool) -> None:
+        self._settings, self._secret, self.sessions = settings, secret.encode(), sessions
+        self._keys = [(_hash(key), Identity(name, operator=True)) for name, key in settings.api_keys.items()]
+        self._jwks = jwt.PyJWKClient(settings.jwks_url, timeout=5) if settings.jwks_url else None
+
+    async def of(self, request: Request) -> Identity | None:
+        """None if the request claims no identity. One that it claims and cannot prove is a 401."""
+        if self._settings.identify and (found := await invoke(self._settings.identify, request)) is not None:
+            if not isinstance(found, Identity):
+                raise TypeError(f"`identify` must return an Identity or None, not {type(found).__name__}.")
+            return found
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        token = (scheme.lower() == "bearer" and bearer.strip()) or request.headers.get("x-api-key")
+        if not token:  # a cookie that has gone stale is simply no identity
+            cookie = request.cookies.get(COOKIE)
+            return (self.operator(cookie) or self._session(cookie)) if cookie else None
+        if found := self.operator(token) or self._session(token) or await self._jwt(token):
+            return found
+        raise unauthorized("The key or token is not valid, or has expired.")
+
+    def operator(self, key: str) -> Identity | None:
+        # Digests have one length and every one is compared, so the time taken tells nothing.
+        given = _hash(key)
+        matches = [identity for known, identity in self._keys if hmac.compare_digest(known, given)]
+        return matches[0] if matches else None
+
+    def _sign(self, text: str) -> str:
+        return hmac.new(self._secret, text.encode(errors="replace"), "sha256").hexdigest()
+
+    def place(self, address: str) -> str:
+        """What stands for an address in the database. One subscriber has a whole IPv6 /64."""
+        with suppress(ValueError):
+            parsed = ipaddress.IPv6Address(address)
+            address = str(parsed.ipv4_mapped or int(parsed) >> 64)
+        return self._sign(f"address {address}")[:16]
+
+    def new_session(self, address: str, renewing: Identity | None) -> tuple[Identity, str]:
+        user = renewing.user if renewing and renewing.anonymous else f"{ANONYMOUS}{self.place(address)}:{new_id('u')}"
+        expires_at = math.floor(clock.now()) + SESSION_SECONDS
+        signed = f"{_SESSION}{user.removeprefix(ANONYMOUS).replace(':', '-')}.{expires_at}"
+        return Identity(user, anonymous=True, expires_at=expires_at), f"{signed}.{self._sign(signed)}"
+
+    def _session(self, token: str) -> Identity | None:
+        signed, _, signature = token.rpartition(".")
+        if not (self.sessions and signed.startswith(_SESSION)):
+            return None
+        if not hmac.compare_digest(_hash(signature), _hash(self._sign(signed))):
+            return None
+        _, user, expires_at = signed.split(".")
+        identity = Identity(ANONYMOUS + user.replace("-", ":"), anonymous=True, expires_at=int(expires_at))
+        return identity if int(expires_at) > clock.now() else None
+
+    async def _jwt(self, token: str) -> Identity | None:
+        settings = self._settings
+        key: Any = settings.jwt_secret
+        try:
+            # Each kind of key has its own algorithms, so that a public key can never be used as a secret.
+            algorithms = ["HS256", "HS384", "HS512"]
+            if self._jwks and jwt.get_unverified_header(token).get("alg") in _PUBLIC_KEY_ALGORITHMS:
+                key, algorithms = await invoke(self._jwks.get_signing_key_from_jwt, token), _PUBLIC_KEY_ALGORITHMS
+            if not key:
+                return None
+            checks = {"audience": settings.jwt_audience, "issuer": settings.jwt_issuer, "leeway": _LEEWAY_SECONDS}
+            claims = jwt.decode(token, key, algorithms, {"require": ["sub"]}, **checks)  # type: ignore[arg-type]
+            expires_at = float(claims["exp"]) + _LEEWAY_SECONDS if "exp" in claims else None
+            tenant = str(claims["tenant"]) if type(claims.get("tenant")) is int else claims.get("tenant")
+            return Identity(claims["sub"], tenant, claims=claims, expires_at=expires_at)
+        except jwt.PyJWKClientConnectionError:
+            raise Problem(503, "keys_unavailable", "The keys that sign tokens cannot be fetched. Try again.") from None
+        except (jwt.PyJWTError, UsageError, ValueError, TypeError):
+            return None

@@ -1,0 +1,86 @@
+"""How much an end user may ask for. It is counted in the database, so it holds across processes."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, Protocol
+
+from perdure.core.audience import Identity
+from perdure.core.errors import RateLimited
+from perdure.core.jsontext import digest
+from perdure.engine.runtime import Runtime
+from perdure.store import serving
+from perdure.store.serving import Allowance as Allowance
+from perdure.store.transaction import Transaction
+
+Kind = Literal["message", "upload", "session"]
+_MINUTE, _DAY = 60, 86_400
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Quota:
+    """For each end user, and for each address that anonymous sessions come from. None is no limit."""
+
+    messages_per_minute: int | None = 20
+    messages_per_day: int | None = 200
+    executing_runs: int | None = 3
+    upload_bytes_per_day: int | None = 256 * 2**20
+    sessions_per_minute: int | None = 20
+    streams: int | None = 100
+    """Open streams and sockets in one process."""
+    anonymous_messages_per_day: int | None = 2_000
+    """For all anonymous callers together."""
+    anonymous_upload_bytes_per_day: int | None = 2**30
+
+
+class Limiter(Protocol):
+    async def spend(self, allowances: Sequence[Allowance]) -> float:
+        """Take from all the allowances and return 0, or take from none and return the seconds to wait."""
+
+
+class StoredLimiter:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._swept_at = runtime, time.monotonic()
+
+    async def spend(self, allowances: Sequence[Allowance]) -> float:
+        if time.monotonic() - self._swept_at > 600:
+            self._swept_at = time.monotonic()
+            await self._runtime.write(serving.drop_spent_counters)
+        return await self._runtime.write(serving.spend, allowances)
+
+
+async def admit(limiter: Limiter, quota: Quota, kind: Kind, identity: Identity | None, place: str, amount: int) -> None:
+    """Raise unless the caller may do this now. `place` stands for its address."""
+    if identity and identity.operator:
+        return
+    windows, everyone = {
+        "message": (
+            [(quota.messages_per_minute, _MINUTE), (quota.messages_per_day, _DAY)],
+            quota.anonymous_messages_per_day,
+        ),
+        "upload": ([(quota.upload_bytes_per_day, _DAY)], quota.anonymous_upload_bytes_per_day),
+        "session": ([(quota.sessions_per_minute, _MINUTE)], None),
+    }[kind]
+    callers = [digest([identity.tenant, identity.user])] if identity else []
+    if not identity or identity.anonymous:
+        callers.append(place)
+    wanted = [(f"{kind} {seconds} {who}", most, seconds) for who in callers for most, seconds in windows]
+    if identity and identity.anonymous:
+        wanted.append((f"{kind} anonymous", everyone, _DAY))
+    allowances = [Allowance(key, most, seconds, amount) for key, most, seconds in wanted if most is not None]
+    if allowances and (wait := await limiter.spend(allowances)):
+        raise RateLimited(
+            f"You have reached the limit on {kind}s. Try again in {wait:.0f} s.", retry_after_seconds=wait
+        )
+
+
+def executing_guard(quota: Quota, identity: Identity) -> Callable[[Transaction], None] | None:
+    if identity.operator or quota.executing_runs is None:
+        return None
+    # An anonymous user's name begins with the place where its session was opened.
+    user = identity.user.rpartition(":")[0] if identity.anonymous else identity.user
+    most = quota.executing_runs
+    return partial(
+        serving.check_executing, tenant=identity.tenant or "", user=user, most=most, prefix=identity.anonymous
+    )

@@ -1,0 +1,90 @@
+"""The table of operations. The checks, the OpenAPI document and the WebSocket's commands all come from it."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from perdure.api.http import Problem, Response
+from perdure.core.limits import NAME_CHARS
+
+if TYPE_CHECKING:
+    pass
+
+Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
+Who = Literal["public", "identified", "operator"]
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("it must hold only printable characters")
+    return text
+
+
+Name = Annotated[str, Field(min_length=1, max_length=NAME_CHARS), AfterValidator(_printable)]
+
+
+class Body(BaseModel):
+    """A field that is not known is refused, so that nobody believes that it was honoured."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Paged(BaseModel):
+    limit: int = Field(50, ge=1, le=200)
+    cursor: Annotated[str, Field(max_length=4096), AfterValidator(_printable)] = Field(
+        "", description="The last `next`"
+    )
+
+
+def page(items: Sequence[Any], following: str | None) -> dict[str, Any]:
+    return {"items": items, "next": following}
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    method: str
+    path: str
+    handler: Callable[..., Awaitable[Any]]
+    """Takes the `Call`, then the path's values, `body` and `query` by name. Returns a `Response` or a body."""
+    who: Who = "identified"
+    body: type[BaseModel] | None = None
+    query: type[BaseModel] | None = None
+    status: int = 200
+    returns: Any = None
+    """The type of the JSON response, or a media type, for the OpenAPI document."""
+    streams: bool = False
+    upload: bool = False
+    problem: Callable[[Problem], Response] = Problem.response
+    """How a refusal looks, for protocols that have their own form."""
+
+
+ROUTES: list[Route] = []
+_by_length: dict[int, list[tuple[list[str], Route]]] = {}
+
+
+def route(method: str, path: str, **details: Any) -> Callable[[Handler], Handler]:
+    def add(handler: Handler) -> Handler:
+        ROUTES.append(Route(method, path, handler, **details))
+        segments = path.strip("/").split("/")
+        _by_length.setdefault(len(segments), []).append((segments, ROUTES[-1]))
+        return handler
+
+    return add
+
+
+def find(method: str, path: Sequence[str]) -> tuple[Route, dict[str, str]]:
+    allowed = []
+    for pattern, candidate in _by_length.get(len(path), ()):
+        if all(wanted == given or wanted[:1] == "{" for wanted, given in zip(pattern, path, strict=True)):
+            if candidate.method == method:
+                values = {name[1:-1]: given for name, given in zip(pattern, path, strict=True) if name[:1] == "{"}
+                if all(0 < len(value) <= NAME_CHARS and value.isprintable() for value in values.values()):
+                    return candidate, values
+                break
+            allowed.append(candidate.method)
+    else:
+        if allowed:
+            raise Problem(405, "method_not_allowed", f"Use {' or '.join(allowed)}.", {"allow": ", ".join(allowed)})
+    raise Problem(404, "not_found", "There is nothing at this path. /openapi.json lists the routes.")

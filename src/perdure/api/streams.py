@@ -1,0 +1,157 @@
+"""Long responses. A stream holds one batch at a time, so a slow reader costs neither its run nor memory."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing, contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from perdure.api.http import Frame, Frames, Response
+from perdure.core import clock
+from perdure.core.audience import Identity
+from perdure.core.errors import PerdureError, RateLimited, StoreError
+from perdure.core.events import Event
+from perdure.engine.runtime import Runtime
+from perdure.store import owned
+
+if TYPE_CHECKING:
+    from perdure.api.settings import Settings
+
+_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-store, no-transform",
+    "content-encoding": "identity",  # compressing middleware leaves a response that has one alone
+    "x-accel-buffering": "no",
+}
+_POLL_SECONDS = 0.25
+
+
+def frames_of(events: Sequence[Event], root: str, prefix: str = "") -> list[Frame]:
+    """Only the run's own stored events have an id, since only they can be resumed from."""
+    return [Frame(e.to_json(), f"{prefix}{e.seq}" if e.seq and e.run == root else None) for e in events]
+
+
+class Streams:
+    """The open streams of a process."""
+
+    def __init__(self, settings: "Settings") -> None:
+        self._settings = settings
+        self._callers = Counter[tuple[str | None, str]]()
+        self._pumps: set[asyncio.Task[None]] = set()
+        self.draining = False
+
+    def __len__(self) -> int:
+        return len(self._pumps)
+
+    def drain(self) -> None:
+        """End every stream, so that its client resumes on another server."""
+        self.draining = True
+        for pump in self._pumps:
+            pump.cancel()
+
+    def check(self, identity: Identity) -> None:
+        most = self._settings.quota.streams
+        if most is not None and not identity.operator and self._callers[_caller(identity)] >= most:
+            raise RateLimited(
+                f"You have {most} streams open. Close one.", retry_after_seconds=1, code="too_many_streams"
+            )
+
+    @contextmanager
+    def counted(self, identity: Identity) -> Iterator[None]:
+        self._callers[caller := _caller(identity)] += 1
+        try:
+            yield
+        finally:
+            self._callers[caller] -= 1
+            if not self._callers[caller]:
+                del self._callers[caller]
+
+    def response(self, identity: Identity, frames: Frames, *, resumable: bool = True, status: int = 200) -> Response:
+        """A stream with heartbeats. One that is `resumable` ends when it is old or its caller's token expires."""
+        self.check(identity)
+        left = None if identity.expires_at is None else identity.expires_at - clock.now()
+        seconds = min(self._settings.stream_seconds, left or self._settings.stream_seconds) if resumable else None
+        return Response(status, headers=dict(_HEADERS), frames=self._paced(identity, frames, seconds))
+
+    async def _paced(self, identity: Identity, frames: Frames, seconds: float | None) -> Frames:
+        loop, ready = asyncio.get_running_loop(), asyncio.Queue[Sequence[Frame] | None](1)
+
+        async def pump() -> None:
+            with suppress(PerdureError):  # it was erased or the runtime closed, which a reconnect will be told
+                async with aclosing(frames):
+                    async for batch in frames:
+                        await ready.put(batch)
+
+        def offer(item: Sequence[Frame] | None) -> None:
+            with suppress(asyncio.QueueFull):
+                ready.put_nowait(item)
+
+        def beat() -> None:
+            offer(())
+            timers[0] = loop.call_later(self._settings.heartbeat_seconds, beat)
+
+        task = loop.create_task(pump())
+        task.add_done_callback(lambda _: offer(None))
+        timers = [loop.call_later(self._settings.heartbeat_seconds, beat)]
+        if seconds is not None or self.draining:
+            timers.append(loop.call_later(0 if self.draining else seconds or 0, task.cancel))
+        self._pumps.add(task)
+        try:
+            with self.counted(identity):
+                while not (task.done() and ready.empty()) and (batch := await ready.get()) is not None:
+                    yield batch
+            if not task.cancelled():
+                task.result()
+        finally:
+            self._pumps.discard(task)
+            task.cancel()
+            for timer in timers:
+                timer.cancel()
+
+
+def _caller(identity: Identity) -> tuple[str | None, str]:
+    return identity.tenant, identity.user.rpartition(":")[0] if identity.anonymous else identity.user
+
+
+class Turns:
+    """Wakes the streams that wait for a conversation's next turn, with one query for all of them."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._waiting: dict[asyncio.Future[None], tuple[owned.Key, int]] = {}
+        self._nudged = asyncio.Event()
+        self._poller: asyncio.Task[None] | None = None
+
+    def nudge(self) -> None:
+        if self._waiting:
+            self._nudged.set()
+
+    async def wait(self, key: owned.Key, turn: int) -> None:
+        """Return once the conversation has this turn, or no longer has the one before it."""
+        future = asyncio.get_running_loop().create_future()
+        self._waiting[future] = key, turn
+        if not self._poller or self._poller.done():
+            self._nudged, self._poller = asyncio.Event(), asyncio.create_task(self._poll())
+        try:
+            await future
+        finally:
+            del self._waiting[future]
+            if not self._waiting and self._poller:
+                self._poller.cancel()
+                self._poller = None
+
+    async def _poll(self) -> None:
+        while self._runtime.is_open:
+            self._nudged.clear()
+            waiting = list(self._waiting.items())
+            with suppress(StoreError):
+                for start in range(0, len(waiting), 1000):
+                    batch = waiting[start : start + 1000]
+                    counts = await self._runtime.read(owned.turn_counts, [key for _, (key, _) in batch])
+                    for future, (key, turn) in batch:
+                        if counts.get(key, 0) != turn - 1 and not future.done():
+                            future.set_result(None)
+            await asyncio.sleep(len(waiting) * 2e-4)  # so that a crowd of tabs takes a bounded share of a core
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await self._nudged.wait()
