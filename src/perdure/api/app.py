@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
-from perdure.api import conversations, files, runs, service  # noqa: F401 - they add their routes
+from perdure.api import conversations, files, protocols, runs, service  # noqa: F401 - they add their routes
 from perdure.api.calls import Call
 from perdure.api.http import Problem, Request, Response, parse_json
 from perdure.api.identity import Identities, unauthorized

@@ -1,0 +1,1 @@
+"""Other people's protocols. Each only translates: it starts, reads and decides runs through `Call`."""
