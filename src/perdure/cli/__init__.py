@@ -14,6 +14,7 @@ _COMMANDS = {
     "init": ("project", "Write a small project with an agent and a test."),
     "run": ("talk", "Give an agent one prompt."),
     "chat": ("talk", "Hold a conversation with an agent."),
+    "serve": ("serve", "Put an app's agents behind the HTTP API."),
     "worker": ("worker", "Execute an app's runs until stopped, or list live workers."),
     "runs": ("runs", "Inspect, decide, steer, move and erase runs."),
     "tools": ("project", "List an app's agents, workflows and tools."),

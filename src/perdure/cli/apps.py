@@ -6,7 +6,7 @@ import shlex
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cache
@@ -14,7 +14,7 @@ from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
 
@@ -24,6 +24,10 @@ from perdure.core.failures import describe, mask_secrets
 from perdure.engine.program import as_program, register
 from perdure.store.database import database_url
 
+if TYPE_CHECKING:
+    from perdure.server import Server
+
+T = TypeVar("T")
 Found = Agent[Any] | Workflow
 
 app_option = click.option("--app", envvar="PERDURE_APP", metavar="APP", help="A file or module of agents.")
@@ -44,11 +48,10 @@ class App(NamedTuple):
 
 
 @cache
-def load(app: str) -> App:
-    """What is at the top level of a file or a module."""
+def _module(app: str) -> ModuleType:
     try:
         with redirect_stdout(printed):
-            module = _import(app)
+            return _import(app)
     except Exception as error:  # the boundary around an app's code
         if isinstance(error, FileNotFoundError) and not Path(app).exists():
             raise UsageError(f"There is no file {app!r}. Check --app, or make a project: perdure init") from None
@@ -57,9 +60,39 @@ def load(app: str) -> App:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
         where = f" at {os.path.relpath(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
         raise UsageError(f"{app} failed to load{where}: {describe(error)['message']}") from None
+
+
+def _top_level(app: str, kind: Any) -> list[Any]:
     # type(), because isinstance would wake lazy proxies.
-    found = [value for value in vars(module).values() if issubclass(type(value), Agent | Workflow)]
-    runtime = _own_runtime(app, module)
+    return [value for value in vars(_module(app)).values() if issubclass(type(value), kind)]
+
+
+def _only(app: str, what: str, found: Iterable[T]) -> T | None:
+    if len(distinct := set(found)) > 1:
+        raise UsageError(f"{app} has {len(distinct)} {what} at its top level. Keep one there.")
+    return next(iter(distinct), None)
+
+
+def server_of(app: str) -> "Server | None":
+    _module(app)
+    package = sys.modules.get("perdure.server")  # an app that has not imported it has none, and needs no extra
+    return _only(app, "servers", _top_level(app, package.Server) if package else ())
+
+
+def _own_runtime(app: str) -> Runtime | None:
+    server = server_of(app)
+    runtime: Runtime | None = _only(app, "runtimes", _top_level(app, Runtime) + ([server.runtime] if server else []))
+    if runtime and runtime.is_open:
+        raise UsageError(f"{app} opens its runtime when imported. Move that under `if __name__ == '__main__':`.")
+    return runtime
+
+
+@cache
+def load(app: str, *, as_written: bool = False) -> App:
+    """What is at the top level of a file or a module."""
+    found, runtime = _top_level(app, Agent | Workflow), _own_runtime(app)
+    if runtime and not as_written:  # the same object may be set up for a web process, which only submits
+        runtime.dispatch, runtime.own_runs_only, runtime.concurrency = None, False, runtime.concurrency or 100
     programs = runtime.programs if runtime else {}
     if not (found or programs):
         raise UsageError(f"{app} has no top-level agent or workflow. Define one, as in: helper = Agent('helper')")
@@ -73,18 +106,6 @@ def database_of(app: str | None, database: str | None) -> str:
     """The URL that a command would open."""
     own = load(app).runtime if app and not database else None
     return database_url(own.database if own else database)
-
-
-def _own_runtime(app: str, module: ModuleType) -> Runtime | None:
-    runtimes: set[Runtime] = {value for value in vars(module).values() if issubclass(type(value), Runtime)}
-    if len(runtimes) > 1:
-        raise UsageError(f"{app} has {len(runtimes)} runtimes at its top level. Keep one there.")
-    for runtime in runtimes:
-        if runtime.is_open:
-            raise UsageError(f"{app} opens its runtime when imported. Move that under `if __name__ == '__main__':`.")
-        # The same object may be set up for a web process, which only submits.
-        runtime.dispatch, runtime.own_runs_only, runtime.concurrency = None, False, runtime.concurrency or 100
-    return next(iter(runtimes), None)
 
 
 def _import(app: str) -> ModuleType:
@@ -106,12 +127,12 @@ def _import(app: str) -> ModuleType:
     return module
 
 
-def pick_model(wanted: str | models.Model | None) -> str:
+def pick_model(wanted: str | models.Model | None, tell: Callable[[str], object] = note) -> str:
     """Settle on a model, say which, and fetch it if it is local."""
     model = models.resolve(wanted := wanted or models.detect())
-    note(f"Model: {model.name}")
+    tell(f"Model: {model.name}")
     if wanted == "local:":
-        note("It is tiny, and often wrong. For real work, set a provider's key or pass --model.")
+        tell("It is tiny, and often wrong. For real work, set a provider's key or PERDURE_MODEL.")
     if prepare := getattr(model, "prepare", None):
         prepare()  # here, where its progress bars have the terminal to themselves
     return model.name
