@@ -2,12 +2,10 @@
 
 import argparse
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
-from run import HERE, PYTHON, install, number, print_table, provider
+from run import HERE, PYTHON, enter_environment, number, print_table, provider
 
 sys.path.append(str(HERE.parent))
 
@@ -64,9 +62,7 @@ def main():
     parser.add_argument("-r", "--repeat", type=int, default=3, help="processes for each framework (default: 3)")
     parser.add_argument("-s", "--seconds", type=float, default=4, help="for each figure (default: 4)")
     options = parser.parse_args()
-    if Path(sys.prefix) != PYTHON.parents[1]:  # starting the server needs psycopg
-        install()
-        os.execv(PYTHON, [PYTHON, *sys.argv])
+    enter_environment()
     from tests.services import Postgres
 
     with Postgres(fsync=True) as server, provider() as environment:

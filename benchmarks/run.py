@@ -78,6 +78,13 @@ def install():
     stamp.write_text(wanted)
 
 
+def enter_environment():
+    """Start this script again under that environment's Python, for one that needs its packages itself."""
+    if Path(sys.prefix) != ENVIRONMENT:
+        install()
+        os.execv(PYTHON, [PYTHON, *sys.argv])
+
+
 @contextmanager
 def provider():
     """Start the mock, and give an environment in which every SDK finds it, and no real key or proxy."""
