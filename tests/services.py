@@ -37,9 +37,12 @@ def find(name):
 
 
 def conda_program(name, package):
-    """The path of a program, which is fetched from conda-forge if the machine lacks it and has micromamba."""
-    prefix = TOOLS / "conda" / package
-    if found := find(name):
+    """The path of a program, which is fetched from conda-forge if the machine lacks it and has micromamba.
+
+    A package with a version, as in `nodejs=22`, is always fetched.
+    """
+    prefix = TOOLS / "conda" / package.replace("=", "-")
+    if "=" not in package and (found := find(name)):
         return found
     with _tools_lock():
         if not (prefix / "bin" / name).exists():
@@ -47,6 +50,17 @@ def conda_program(name, package):
                 raise Unavailable(f"{name} is not on the PATH. Install it, or micromamba to have it fetched.")
             _run("micromamba", "create", "--yes", "--quiet", "--prefix", prefix, "--channel", "conda-forge", package)
     return prefix / "bin" / name
+
+
+def npm_package(node, name, version):
+    """The folder of a package, which the npm beside `node` installs into `.tools/`."""
+    prefix = TOOLS / "npm" / f"{name.replace('/', '-')}-{version}"
+    with _tools_lock():
+        if not (prefix / "installed").exists():
+            quietly = "--no-package-lock", "--no-audit", "--no-fund", "--no-update-notifier", "--ignore-scripts"
+            _run(node, node.with_name("npm"), "install", "--prefix", prefix, *quietly, f"{name}@{version}")
+            (prefix / "installed").touch()
+    return prefix / "node_modules" / name
 
 
 def unpack_debian(*packages):
