@@ -15,6 +15,7 @@ _COMMANDS = {
     "run": ("talk", "Give an agent one prompt."),
     "chat": ("talk", "Hold a conversation with an agent."),
     "serve": ("serve", "Put an app's agents behind the HTTP API."),
+    "mcp": ("mcp", "Serve an app's agents as MCP tools on stdio."),
     "worker": ("worker", "Execute an app's runs until stopped, or list live workers."),
     "runs": ("runs", "Inspect, decide, steer, move and erase runs."),
     "tools": ("project", "List an app's agents, workflows and tools."),
