@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from perdure.agent.hooks import InputContext, ToolRequest
     from perdure.agent.replies import ModelContext
     from perdure.agent.tools import Tool, tool
+    from perdure.client import Client
     from perdure.core.errors import (
         Abort,
         Conflict,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
         NotFound,
         OutcomeUnknown,
         PerdureError,
+        RateLimited,
         RunCancelled,
         RunFailed,
         RunWaiting,
@@ -47,6 +49,7 @@ __all__ = [
     "Abort",
     "Agent",
     "Budget",
+    "Client",
     "Conflict",
     "Context",
     "Denied",
@@ -67,6 +70,7 @@ __all__ = [
     "Pending",
     "PerdureError",
     "Program",
+    "RateLimited",
     "Reply",
     "Result",
     "Retry",
@@ -118,6 +122,7 @@ _MODULES = (
     "agent.hooks",
     "agent.replies",
     "agent.tools",
+    "client",
 )
 
 

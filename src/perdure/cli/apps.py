@@ -1,5 +1,6 @@
 """From a command's options to what they name: an app's programs, a model, and an open runtime."""
 
+import getpass
 import logging
 import os
 import shlex
@@ -7,7 +8,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -18,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
 
-from perdure import Agent, Limits, Run, Runtime, UsageError, Workflow, models
+from perdure import Agent, Client, Limits, Run, Runtime, UsageError, Workflow, models
 from perdure.cli.terminal import note, printed
 from perdure.core.failures import describe, mask_secrets
 from perdure.engine.program import as_program, register
@@ -146,9 +147,22 @@ class Door:
     found: dict[str, Found]
     app: str | None
     database: str | None
+    client: Client | None = None
+    """A server that has the runs. The runtime is then closed and has no program, so nothing executes here."""
+
+    @property
+    def source(self) -> Runtime | Client:
+        return self.client or self.runtime
+
+    @property
+    def operator(self) -> str | None:
+        """Who is recorded as deciding. A server goes by the key."""
+        with suppress(OSError, KeyError):  # a container's user may have no name
+            return None if self.client else getpass.getuser()
+        return None
 
     def get(self, run_id: str) -> Run:
-        runtime = self.runtime
+        runtime = self.source
         if run_id == "last":
             if not (newest := runtime.sync(runtime.runs(limit=1))):
                 raise UsageError("This database has no runs. Start one with: perdure run PROMPT")
@@ -179,6 +193,8 @@ class Door:
 
     def command(self, *words: str, needs_app: bool = False) -> str:
         """A command line that reaches the same app and database as this one."""
+        if self.client:
+            return shlex.join(["perdure", *words, "--url", self.client.url])
         app = "APP" if needs_app else self.app
         flags = (["--app", app] if app else []) + (["--database", mask_secrets(self.database)] if self.database else [])
         return shlex.join(["perdure", *words, *flags])
@@ -187,7 +203,9 @@ class Door:
         """Advice, if neither this command nor a live worker can execute a run."""
         runtime = self.runtime
         known = run.program in runtime.programs
-        if (known and runtime.concurrency) or served(runtime, run.program, runtime.sync(run.info()).queue):
+        if self.client or (known and runtime.concurrency):
+            return None
+        if served(runtime, run.program, runtime.sync(run.info()).queue):
             return None
         finish = self.command("runs", "watch", run.root, needs_app=not known)
         return f"No live worker has the program {run.program!r}. Execute it here with: {finish}"
@@ -216,3 +234,18 @@ def opened(database: str | None, app: str | None = None, *, executes: bool = Tru
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # unwinding hands the runs over
     with redirect_stdout(printed), runtime:
         yield Door(runtime, found, app, database)
+
+
+@contextmanager
+def reached(url: str | None, database: str | None, app: str | None, *, executes: bool = True) -> Iterator[Door]:
+    """A server if there is a URL, or else the database."""
+    if not url:
+        with opened(database, app, executes=executes) as door:
+            yield door
+        return
+    if database:
+        raise click.UsageError("Give --url or --database, but not both.")
+    if not (key := os.environ.get("PERDURE_API_KEY", "").strip()):
+        raise UsageError("--url needs the server's key. Set PERDURE_API_KEY.")
+    with Client(url, key, patience_seconds=LIMITS.outage_seconds) as client:
+        yield Door(Runtime(), {}, None, None, client)

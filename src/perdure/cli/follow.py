@@ -1,7 +1,6 @@
 """Stay with a run until it ends or can go no further, and put its approvals and questions to the person."""
 
 import asyncio
-import getpass
 import queue
 import sys
 from collections.abc import Generator, Sequence
@@ -10,17 +9,16 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
-from perdure import Conflict, Event, NotFound, Pending, Run, RunInfo, Runtime
+from perdure import Client, Conflict, Event, NotFound, Pending, Run, RunInfo, Runtime
 from perdure.cli.apps import Door
 from perdure.cli.terminal import ask, brief, call_text, complain, err, note, spent, write_json
 from perdure.cli.view import View
 from perdure.core.events import ENDED, ENDINGS
 
 FAILED, UNFINISHED, CANCELLED, INTERRUPTED = 1, 3, 4, 130
-_QUIET_SECONDS = 0.15
 
 
-def stream(runtime: Runtime, run: Run) -> Generator[Event | None, None, None]:
+def stream(runtime: Runtime | Client, run: Run) -> Generator[Event | None, None, None]:
     """A family's events until the run ends, with a None for each moment of quiet."""
     inbox: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
 
@@ -35,11 +33,12 @@ def stream(runtime: Runtime, run: Run) -> Generator[Event | None, None, None]:
         return asyncio.create_task(pump())
 
     task = runtime.sync(start())
+    quiet_seconds = 0.15 if isinstance(runtime, Runtime) else 1  # each quiet moment costs a server some requests
     try:
         while True:
             item = None
             with suppress(queue.Empty):
-                item = inbox.get(timeout=_QUIET_SECONDS)
+                item = inbox.get(timeout=quiet_seconds)
             if isinstance(item, Exception):
                 raise item
             yield item
@@ -55,7 +54,7 @@ def follow(door: Door, run: Run, *, as_json: bool = False, owned: bool = False, 
     interactive = not as_json and sys.stdin.isatty() and err.is_terminal
     family, advice, code = {run.id: run}, None, None
     try:
-        with view.animated(not as_json), closing(stream(door.runtime, run)) as events:
+        with view.animated(not as_json), closing(stream(door.source, run)) as events:
             for event in events:
                 if not as_json:
                     view.show(event)
@@ -96,7 +95,7 @@ def follow(door: Door, run: Run, *, as_json: bool = False, owned: bool = False, 
 def _interrupt(door: Door, run: Run, view: View | None, owned: bool) -> None:
     if owned:
         door.runtime.sync(run.cancel())
-        with closing(stream(door.runtime, run)) as events:
+        with closing(stream(door.source, run)) as events:
             for event in events:
                 if view and event and event.run == run.id and "closing" in event.data:
                     view.show(event)  # the text so far, and the calls that were cut off
@@ -140,12 +139,6 @@ def option_for(pending: Pending, typed: str) -> Any:
     return next((option for option in pending.options or () if brief(option, None) == typed), typed)
 
 
-def operator() -> str | None:
-    with suppress(OSError, KeyError):  # a container's user may have no name
-        return getpass.getuser()
-    return None
-
-
 def _decide(door: Door, run: Run, pending: Pending) -> bool:
     """Returns False once the person has closed the input, which leaves the run waiting."""
     note(f"? Waiting for {request_text(pending)}", "bold yellow")
@@ -153,14 +146,14 @@ def _decide(door: Door, run: Run, pending: Pending) -> bool:
         if pending.kind == "question":
             while not (typed := ask("Answer: ")):
                 pass
-            decision = run.answer(pending.id, option_for(pending, typed), by=operator())
+            decision = run.answer(pending.id, option_for(pending, typed), by=door.operator)
         else:
             while (typed := ask("Approve? [y/n] ").lower()) not in ("y", "yes", "n", "no"):
                 pass
             if typed.startswith("y"):
-                decision = run.approve(pending.id, by=operator())
+                decision = run.approve(pending.id, by=door.operator)
             else:
-                decision = run.deny(pending.id, ask("Reason, for the model (optional): ") or None, by=operator())
+                decision = run.deny(pending.id, ask("Reason, for the model (optional): ") or None, by=door.operator)
         door.runtime.sync(decision)
     except Conflict as error:
         note(str(error), "yellow")

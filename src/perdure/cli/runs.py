@@ -11,19 +11,29 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import wraps
-from typing import IO, Any, get_args
+from typing import IO, Any, NoReturn, get_args
 
 import click
 
 from perdure import Conflict, NotFound, Pending, Run, UsageError
-from perdure.cli.apps import Door, app_option, database_option, json_option, model_option, opened, served
-from perdure.cli.follow import follow, footer, info_json, operator, option_for, request_text, standstill, summary
+from perdure.cli.apps import Door, app_option, database_option, json_option, model_option, opened, reached, served
+from perdure.cli.follow import follow, footer, info_json, option_for, request_text, standstill, summary
 from perdure.cli.terminal import ask, count, err, local_time, money, note, say, table, write_json
 from perdure.cli.view import View
 from perdure.core.events import ENDED, Status
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+url_option = click.option("--url", metavar="URL", help="A server, in place of a database. Set PERDURE_API_KEY.")
+
+
+def _refuse_url(what: str) -> NoReturn:
+    raise UsageError(f"The HTTP API has no `runs {what}`. Run it where the database is, without --url.")
+
+
+no_url_option = click.option(
+    "--url", hidden=True, expose_value=False, callback=lambda ctx, _, url: url and _refuse_url(ctx.info_name)
+)
 
 
 @click.group()
@@ -36,11 +46,11 @@ def _on_run(*, executes: bool) -> Callable[[Callable[..., None]], click.Command]
 
     def decorate(function: Callable[..., None]) -> click.Command:
         @wraps(function)
-        def command(run: str, database: str | None, app: str | None, **options: Any) -> None:
-            with opened(database, app, executes=executes) as door:
+        def command(run: str, url: str | None, database: str | None, app: str | None, **options: Any) -> None:
+            with reached(url, database, app, executes=executes) as door:
                 function(door, door.get(run), **options)
 
-        return database_option(json_option(app_option(runs.command()(click.argument("run")(command)))))
+        return url_option(database_option(json_option(app_option(runs.command()(click.argument("run")(command))))))
 
     return decorate
 
@@ -97,11 +107,12 @@ def _unended(door: Door, run: Run) -> Run:
 @click.option("--limit", type=click.IntRange(1, 100_000), default=20, show_default=True)
 @app_option
 @database_option
+@url_option
 @json_option
-def list_(app: str | None, database: str | None, as_json: bool, **filters: Any) -> None:
+def list_(url: str | None, app: str | None, database: str | None, as_json: bool, **filters: Any) -> None:
     """List runs, newest first."""
-    with opened(database, app) as door:
-        found = door.runtime.sync(door.runtime.runs(**filters))
+    with reached(url, database, app) as door:
+        found = door.source.sync(door.source.runs(**filters))
     if as_json:
         write_json([info_json(info) for info in found])
     elif not found:
@@ -161,7 +172,7 @@ def watch(door: Door, run: Run, as_json: bool) -> None:
 def approve(door: Door, run: Run, call: str | None, arguments: str | None, reason: str | None, as_json: bool) -> None:
     """Let a tool call run. CALL is needed if several wait."""
     pending, edited = _request(door, run, "approval", call), _json(arguments, "--arguments") if arguments else None
-    door.runtime.sync(run.approve(pending.id, arguments=edited, reason=reason, by=operator()))
+    door.runtime.sync(run.approve(pending.id, arguments=edited, reason=reason, by=door.operator))
     _carry_on(door, run, f"Approved {pending.name}.", as_json)
 
 
@@ -171,7 +182,7 @@ def approve(door: Door, run: Run, call: str | None, arguments: str | None, reaso
 def deny(door: Door, run: Run, call: str | None, reason: str | None, as_json: bool) -> None:
     """Refuse a tool call. CALL is needed if several wait."""
     pending = _request(door, run, "approval", call)
-    door.runtime.sync(run.deny(pending.id, reason, by=operator()))
+    door.runtime.sync(run.deny(pending.id, reason, by=door.operator))
     _carry_on(door, run, f"Denied {pending.name}.", as_json)
 
 
@@ -183,7 +194,7 @@ def answer(door: Door, run: Run, words: tuple[str, ...], as_json: bool) -> None:
     if not words[named:]:
         raise click.UsageError("Put the answer after the question's id.")
     pending = _request(door, run, "question", words[0] if named else None)
-    door.runtime.sync(run.answer(pending.id, option_for(pending, " ".join(words[named:])), by=operator()))
+    door.runtime.sync(run.answer(pending.id, option_for(pending, " ".join(words[named:])), by=door.operator))
     _carry_on(door, run, "Answered.", as_json)
 
 
@@ -229,11 +240,13 @@ def _succeed(door: Door, run: Run, make: Callable[[], Any], model: str | None, a
 @click.option("--tenant", help="With --code: only this tenant's.")
 @app_option
 @database_option
+@url_option
 @json_option
 def retry(
     run_id: str | None,
     code: str | None,
     since: str | None,
+    url: str | None,
     app: str | None,
     database: str | None,
     as_json: bool,
@@ -241,11 +254,13 @@ def retry(
 ) -> None:
     """Take over from a failed or cancelled run, or from many, repeating no finished work."""
     if run_id and not (code or since or any(only.values())):
-        with opened(database, app) as door:
+        with reached(url, database, app) as door:
             run = door.get(run_id)
             return _succeed(door, run, run.retry, None, as_json)
     if run_id or not code:
         raise click.UsageError("Give one RUN, or --code with any filters, but not both.")
+    if url:
+        _refuse_url("retry --code")
     start = datetime.fromtimestamp(max(0, time.time() - _seconds(since, "--since")), UTC) if since else None
     with opened(database, app, executes=False) as door:
         runtime = door.runtime
@@ -269,6 +284,7 @@ def fork(door: Door, run: Run, at: int | None, message: str | None, model: str |
 @click.argument("run_ids", metavar="RUN...", nargs=-1, required=True)
 @app_option
 @database_option
+@no_url_option
 def export(run_ids: tuple[str, ...], app: str | None, database: str | None) -> None:
     """Write runs and their children to stdout, as JSON."""
     with opened(database, app) as door:
@@ -280,6 +296,7 @@ def export(run_ids: tuple[str, ...], app: str | None, database: str | None) -> N
 @app_option
 @database_option
 @json_option
+@no_url_option
 def import_(file: IO[bytes], app: str | None, database: str | None, as_json: bool) -> None:
     """Add the runs of an export. Unfinished ones arrive paused."""
     document = _json(file.read(), file.name)
@@ -297,6 +314,7 @@ def import_(file: IO[bytes], app: str | None, database: str | None, as_json: boo
 @app_option
 @database_option
 @json_option
+@no_url_option
 def prune(age: str, yes: bool, app: str | None, database: str | None, as_json: bool) -> None:
     """Erase runs that ended long ago, in whole conversations."""
     seconds = _seconds(age, "--older-than")
@@ -313,6 +331,7 @@ def prune(age: str, yes: bool, app: str | None, database: str | None, as_json: b
 @app_option
 @database_option
 @json_option
+@no_url_option
 def erase(yes: bool, app: str | None, database: str | None, as_json: bool, **whose: str | None) -> None:
     """Erase a conversation, or all that belongs to a user."""
     if not (whose["user"] or whose["conversation"]):
