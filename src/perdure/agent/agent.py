@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from functools import partial, reduce
-from typing import Any, Generic, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Unpack
 
 from typing_extensions import TypeVar
 
@@ -22,6 +22,9 @@ from perdure.engine.context import Context
 from perdure.engine.program import Program
 from perdure.engine.run import Result
 from perdure.engine.threads import block_on
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
 
 T = TypeVar("T", default=str)
 _SUMMARIZE = Summarize()
@@ -52,7 +55,7 @@ class Agent(Generic[T]):
         description: str = "",
         instructions: str | Callable[[Context], str | Awaitable[str]] = "",
         tools: Iterable[Any] | Source = (),
-        output: type[T] | Any = str,
+        output: "TypeForm[T]" = str,  # type: ignore[assignment]
         hooks: Iterable[object] = (),
         approval: Approval = False,
         settings: Mapping[str, Any] | None = None,
@@ -68,6 +71,10 @@ class Agent(Generic[T]):
             raise UsageError("`instructions` must be a string, or a function of the context that returns one.")
         if isinstance(tools, Tool | str) or not (callable(tools) or isinstance(tools, Iterable)):
             raise UsageError("`tools` must be a list, as in tools=[forecast].")
+        if model is None and ":" in name:
+            raise UsageError(f"An agent's first argument is its name. Did you mean Agent('helper', model={name!r})?")
+        if not isinstance(hooks, Iterable):
+            raise UsageError("`hooks` must be a list, as in hooks=[RedactPII()].")
         check_approval(approval)
         self.instructions = clean(instructions) if isinstance(instructions, str) else instructions
         self.approval, self.settings = approval, dict(settings or {})
@@ -111,6 +118,8 @@ class _AgentProgram:
     def __init__(self, agent: Agent[Any]) -> None:
         self._agent, self.name, self.observers = agent, agent.name, agent.hooks.at["on_event"]
         self.audience, self.description, self.converses = agent.audience, agent.description, True
+        self.rewrites_output = bool(agent.output or agent.hooks.at["after_run"])
+        """Whether the output may differ from the text of the last reply."""
 
     async def run(self, ctx: Context, input: Any) -> Any:
         return await Loop(self._agent, ctx).run()
@@ -121,6 +130,12 @@ class _AgentProgram:
     def check_input(self, input: Any) -> None:
         if input is None or (isinstance(input, str) and not input.strip()):
             raise UsageError(f"Agent {self.name!r} was given an empty message.", code="bad_input")
+        if (
+            isinstance(input, list)
+            and input
+            and all(isinstance(m, dict) and "role" in m and "content" in m for m in input)
+        ):
+            raise UsageError("The input is one message. Pass earlier ones as history=.", code="bad_input")
 
     @property
     def redact(self) -> Callable[[Any], Any] | None:

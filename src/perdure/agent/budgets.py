@@ -113,7 +113,7 @@ class Meter:
         price = getattr(request.model, "price", None)
         if any(terms["cost"] is not None for terms in self._terms) and not models.priced(request.model):
             raise UsageError(
-                f"The price of {request.model.name} is unknown, so a budget in money cannot hold. "
+                f"The price of {_unpriced(request.model)} is unknown, so a budget in money cannot hold. "
                 "Give the model a price=, or budget in tokens.",
                 code="unknown_price",
             )
@@ -222,6 +222,10 @@ class Meter:
                 spent = reads.usage(tx, whose, since)
             standings.append((spent, started))
         return standings
+
+
+def _unpriced(model: Any) -> str:
+    return " and ".join(each.name for each in getattr(model, "models", [model]) if not models.priced(each))
 
 
 def _amounts(usage: Usage) -> dict[str, float | None]:

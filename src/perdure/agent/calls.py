@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from perdure.agent.client_tools import ClientTool
 from perdure.agent.hooks import ToolRequest, through
 from perdure.agent.tools import Approval, Needs, Tool
 from perdure.core.errors import Abort, Denied, OutcomeUnknown, ToolError, UsageError
@@ -140,6 +141,8 @@ class Call:
             await self._attempt.wait("tool.completed", earlier)
         if self._tool.program:
             return await self._start_child(self._tool.program)
+        if isinstance(self._tool, ClientTool):
+            return await self._tool.ask(self._attempt, self._id, self._arguments)
         async with self._loop.parallel_calls:
             if self._loop.abort:
                 raise Denied(CANCELLED_RESULT)

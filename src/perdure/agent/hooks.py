@@ -44,6 +44,11 @@ class Hooks:
     def __init__(self, hooks: Iterable[object]) -> None:
         self.at: dict[str, list[Callable[..., Any]]] = {point: [] for point in POINTS}
         for hook in hooks:
+            for name in vars(type(hook)):
+                if name.startswith(("around_", "before_", "after_")) and name not in POINTS:
+                    raise UsageError(
+                        f"{name} of {type(hook).__name__} would never be called. Use one of {', '.join(POINTS)}."
+                    )
             methods = {point: method for point in POINTS if (method := getattr(hook, point, None))}
             if not methods or isinstance(hook, type):
                 raise UsageError(f"{hook!r} is not a hook. Give an object with any of {', '.join(POINTS)}.")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from perdure import models
 from perdure.agent.budgets import Meter
 from perdure.agent.calls import Call
+from perdure.agent.client_tools import beside
 from perdure.agent.hooks import InputContext
 from perdure.agent.replies import Exchange, back_off
 from perdure.agent.tools import Tool, Toolbox, expand
@@ -49,6 +50,7 @@ class Loop:
         self._folded = self._rounds = self._repairs = self._replies = 0
         self._configured: dict[str, Any] = {}
         self._tools_are_fresh = False
+        self._offered = self.attempt.queued.get("client_tools", ())
 
     async def run(self) -> Any:
         attempt, transcript = self.attempt, self.transcript
@@ -123,7 +125,7 @@ class Loop:
 
     async def _find_tools(self) -> None:
         self._tools_are_fresh = True
-        if not self.agent.sources and not self.transcript.overflow:
+        if not (self.agent.sources or self.transcript.overflow or self._offered):
             return
         tools, sources = list(self.agent.toolbox.tools), list(self.agent.sources)
         while sources:
@@ -132,7 +134,7 @@ class Loop:
         if self.transcript.overflow and all(tool.name != READ_RESULT for tool in tools):
             self.reader = self.reader or Tool(self._read_result, name=READ_RESULT, idempotent=True)
             tools.append(self.reader)
-        self.toolbox = Toolbox(tools)
+        self.toolbox = Toolbox(beside(tools, self._offered) if self._offered else tools)
 
     async def _call_tools(self) -> None:
         if not self._tools_are_fresh:

@@ -42,6 +42,10 @@ class Output:
         except ValueError as error:
             fenced = _FENCE.search(text)
             if not fenced:
+                if any(option.get("type") == "string" for option in self._schema.get("anyOf", ())):
+                    with suppress(ValidationError):  # in a union with str, plain words are an answer
+                        self.read(text)
+                        return text
                 raise ValueError(f"it is not JSON ({error})") from None
             value = loads(fenced[1])
         inner = self._unwrap(value)

@@ -60,6 +60,7 @@ class Attempt:
         self.deps: Any = None
         self.occurrences: dict[str, int] = {}
         """How often each step's name has come up in each branch."""
+        self.unawaited: dict[str, str] = {}
         self.ending: dict[str, Any] = {}
         """What the program adds to `run.completed`, beside its output."""
         self.leased_until = time.monotonic() + worker.claimant.lease_seconds / 2 if worker.db.durable else math.inf
@@ -142,6 +143,8 @@ class Attempt:
                 self.deps = await self._build_deps(self.scope.deps, ctx)
             self._observers = observers
             output = plain(await program.run(ctx, plain(self.queued["input"])), "output")
+            if self.unawaited:
+                raise UsageError(f"{', '.join(self.unawaited.values())} never happened. Put `await` before it.")
             self.state.save()
             self._seal((("run.completed", {"output": output, **self.ending}), None))
         except FAILURES as error:  # the boundary around a program

@@ -12,7 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, overload
+
+from typing_extensions import TypeVar
 
 from perdure.core import clock
 from perdure.core.clock import seconds_of
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from perdure.engine.attempt import Attempt
 
 T = TypeVar("T")
+Deps = TypeVar("Deps", default=Any)
 Durable = Coroutine[Any, Any, T]
 
 
@@ -45,7 +48,7 @@ class Child:
         return self._output().__await__()
 
 
-class Context:
+class Context(Generic[Deps]):
     def __init__(self, attempt: "Attempt", call_id: str | None = None, tool: str | None = None) -> None:
         self.attempt = attempt
         """The engine's side of this run. It is not part of the public API."""
@@ -90,8 +93,8 @@ class Context:
         return self.attempt.state.values
 
     @property
-    def deps(self) -> Any:
-        return self.attempt.deps
+    def deps(self) -> Deps:
+        return self.attempt.deps  # type: ignore[no-any-return]
 
     @property
     def idempotency_key(self) -> str:
@@ -132,6 +135,10 @@ class Context:
 
     # In workflows
 
+    @overload
+    def step(self, name: str, function: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> Durable[T]: ...
+    @overload
+    def step(self, name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Durable[T]: ...
     def step(
         self, name: str, function: Callable[..., Any], /, *args: Any, once: bool = False, **kwargs: Any
     ) -> Durable[Any]:
@@ -141,8 +148,8 @@ class Context:
         """
         if not isinstance(name, str) or not callable(function):
             raise UsageError("A step takes a name and a function, as in ctx.step('create', create_account, email).")
-        key = self._key("step", name)
-        return self._whole(partial(steps.run_step, self.attempt, key, clean(name), function, args, kwargs, once=once))
+        work = partial(steps.run_step, self.attempt, name=clean(name), function=function, args=args, kwargs=kwargs)
+        return self._durable("step", name, lambda key: work(key, once=once))
 
     def now(self) -> Durable[datetime]:
         """The time, which stays the same on replay."""
@@ -156,12 +163,12 @@ class Context:
 
     def sleep(self, seconds: float | timedelta, *, key: str = "") -> Durable[None]:
         """Wait without holding a worker."""
-        return self._whole(partial(steps.sleep, self.attempt, self._key("sleep", key), seconds_of(seconds)), "sleep")
+        return self._durable("sleep", key, partial(steps.sleep, self.attempt, seconds=seconds_of(seconds)))
 
     def receive(self, *, timeout: float | timedelta | None = None, key: str = "") -> Durable[Any]:
         """Wait for the next message from `Run.send`. Raises `Expired` if none comes in time."""
         seconds = self.attempt.limits.person_seconds if timeout is None else seconds_of(timeout)
-        return self._whole(partial(steps.receive, self.attempt, self._key("receive", key), seconds), "receive")
+        return self._durable("receive", key, partial(steps.receive, self.attempt, seconds=seconds))
 
     def ask(
         self,
@@ -175,7 +182,7 @@ class Context:
         """Wait for a person's answer. Raises `Expired` if none comes in time."""
         seconds = self.attempt.limits.person_seconds if timeout is None else seconds_of(timeout)
         asked = plain({"question": question, "options": options and list(options), "needs": of}, "question")
-        return self._whole(partial(self._ask, self._key("ask", key or question), asked, seconds), "ask")
+        return self._durable("ask", key or question, partial(self._ask, asked=asked, seconds=seconds))
 
     async def _ask(self, key: str, asked: dict[str, Any], seconds: float) -> Any:
         answered = await steps.request(
@@ -194,7 +201,7 @@ class Context:
     ) -> Durable[Child]:
         """Start a child and go on. It outlives this run only if this run completes."""
         name = program if isinstance(program, str) else getattr(program, "name", "")
-        return self._spawn(self._key("call", key or name), program, input)
+        return self._durable("call", key or name, partial(self._spawn, program=program, input=input))
 
     async def _spawn(self, key: str, program: Program | HasProgram | str, input: Any) -> Child:
         attempt = self.attempt
@@ -251,10 +258,20 @@ class Context:
             raise steps.blame(errors[0], *(key for error in errors[1:] for key in steps.failed_keys(error)))
         return [result.error if isinstance(result, Raised) else result for result in results]
 
-    async def _whole(self, work: Callable[[], Awaitable[T]], wait: str | None = None) -> T:
+    def _durable(self, kind: str, name: str, work: Callable[[str], Awaitable[T]]) -> Durable[T]:
+        key, unawaited = self._key(kind, name), self.attempt.unawaited
+        unawaited[key] = f"ctx.{kind}({name!r})" if name else f"ctx.{kind}"
+
+        async def begin() -> T:
+            del unawaited[key]
+            if kind in ("sleep", "receive", "ask"):
+                self._own_branch(kind)
+            return await self._whole(partial(work, key))
+
+        return begin()
+
+    async def _whole(self, work: Callable[[], Awaitable[T]]) -> T:
         """Do durable work. A race or a timeout of asyncio's leaves no record, so a replay would go another way."""
-        if wait:
-            self._own_branch(wait)
         try:
             return await work()
         except asyncio.CancelledError:

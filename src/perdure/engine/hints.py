@@ -112,7 +112,7 @@ class Hints:
                     tasks.create_task(self._send(self._link))
             except Exception as error:  # the boundary: the carrier is a convenience
                 if not warned:
-                    log.warning("No hints from %s (%s). Polling until it is back.", self.carrier, type(error).__name__)
+                    log.warning("No hints from %s (%s). Polling until it is back.", self.carrier, _cause(error))
                 warned = True
             finally:
                 self._link, self._texts = None, []
@@ -234,3 +234,7 @@ class _RedisLink:
         while True:
             if message := await self._subscriber.get_message(ignore_subscribe_messages=True, timeout=60):
                 hear(message["data"])
+
+
+def _cause(error: BaseException) -> str:
+    return _cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else type(error).__name__

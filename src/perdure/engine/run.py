@@ -188,8 +188,13 @@ class Run:
                 await asyncio.sleep(0.25)
             return events
 
-        async with asyncio.timeout(timeout):
-            return Result.of(self._scope.programs.get(self.program), await self._worker.at_home(collect(self.id)))
+        try:
+            events = await asyncio.wait_for(self._worker.at_home(collect(self.id)), timeout)
+        except TimeoutError:
+            raise TimeoutError(
+                f"Run {self.id} has not ended within {timeout} s. It goes on; see its status()."
+            ) from None
+        return Result.of(self._scope.programs.get(self.program), events)
 
     def result_sync(self, *, timeout: float | None = None) -> Result:
         return block_on(self.result(timeout=timeout), self._worker.loop)

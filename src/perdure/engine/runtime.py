@@ -326,7 +326,11 @@ class Runtime:
         """Erase one conversation of a user, or all that belongs to the user. Returns how many runs went."""
         if conversation is not None:
             name = check_name("conversation", conversation)
-            return await self.write(erasure.erase_conversation, *owner(tenant, user), name)
+            count = await self.write(erasure.erase_conversation, *owner(tenant, user), name)
+            if not count and user is None and (others := await self.runs(conversation=name, tenant=tenant, limit=1)):
+                whose = f"user {others[0].user!r} of tenant {others[0].tenant!r}"
+                raise UsageError(f"Nothing was erased: a conversation {name!r} belongs to {whose}. Name its owner too.")
+            return count
         if user is None:
             raise UsageError("Name the user or the conversation to erase.")
         return await self.write(erasure.erase_user, *owner(tenant, user))

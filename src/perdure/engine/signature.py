@@ -133,7 +133,7 @@ class Signature:
 
 def _is_context(name: str, annotation: Any) -> bool:
     if isinstance(annotation, str):
-        if re.fullmatch(r"""['"]?(Optional\[)?(\w+\.)*Context(\]|\s*\|\s*None)?['"]?""", annotation):
+        if re.fullmatch(r"""['"]?(Optional\[)?(\w+\.)*Context(\[.*?\])?(\]|\s*\|\s*None)?['"]?""", annotation):
             return True
     elif typing.get_origin(annotation) in (typing.Union, UnionType):
         return any(_is_context("", member) for member in typing.get_args(annotation))

@@ -40,6 +40,8 @@ class SubmitOptions(RunOptions, total=False):
     timeout: float | timedelta | None
     """Seconds from its earliest start until the run fails with the code `deadline`."""
     retry: Retry | None
+    client_tools: Sequence[Mapping[str, Any]]
+    """For Perdure's own doors: the `name`, `description` and `parameters` of tools that the caller runs."""
     guard: Callable[[Transaction], None] | None
     """For Perdure's own doors: see `Submission.guard`."""
 
@@ -83,6 +85,8 @@ def new_submission(scope: Scope, program: str | Program | HasProgram, input: Any
         if not isinstance(retry, Retry):
             raise UsageError(f"`retry` must be a Retry, as in retry=Retry(times=3), not {retry!r}.")
         queued["retry"] = plain(asdict(retry))
+    if client_tools := options.get("client_tools"):
+        queued["client_tools"] = plain(client_tools, "tools")
     on_busy = options.get("on_busy", "queue")
     one_of("on_busy", on_busy, get_args(OnBusy))
     key = _optional("idempotency key", options.get("idempotency_key"))

@@ -211,7 +211,7 @@ class RedactPII(_Masker):
         results: bool = True,
         replies: bool = True,
     ) -> None:
-        if unknown := [kind for kind in kinds if kind not in _PII]:
+        if unknown := [kind for kind in kinds if not isinstance(kind, str) or kind not in _PII]:
             raise UsageError(f"{unknown[0]!r} is not one of {', '.join(_PII)}. Give kinds of your own as patterns=.")
         rules = [_Rule(re.compile(_PII[kind][0]), f"[{kind.upper()}]", _PII[kind][1]) for kind in kinds or _PII]
         rules += [_Rule(re.compile(pattern), f"[{kind.upper()}]") for kind, pattern in (patterns or {}).items()]

@@ -132,7 +132,7 @@ class Guardrail:
         try:
             async with asyncio.timeout(self._timeout):
                 reason = await invoke(check, ctx, text)
-            if reason and not isinstance(reason, str):  # True could mean safe as well as unsafe
+            if reason is not None and not isinstance(reason, str):  # True and False could each mean either
                 reason = f"it returned a {type(reason).__name__}. Return None to pass, or a reason to block."
         except Abort:
             raise

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
-from perdure import Context, Denied, ToolRequest, UsageError, invoke
+from perdure import Abort, Context, Denied, ToolRequest, UsageError, invoke
 
 Action = Literal["allow", "deny", "ask"]
 Condition = Mapping[str, Any] | Callable[[Context, dict[str, Any]], Any] | None
@@ -32,6 +32,9 @@ class Rule:
         if callable(self.when):
             return bool(await invoke(self.when, ctx, request.arguments))
         for name, wanted in (self.when or {}).items():
+            known = request.arguments.keys() | request.tool.spec.parameters.get("properties", {}).keys()
+            if name not in known and request.name in self.tools:  # a glob may well cover tools that lack it
+                raise Abort(f"A policy's rule names {name!r}, which is no parameter of {request.name}.", code="usage")
             given = request.arguments.get(name)
             is_glob = isinstance(wanted, str) and isinstance(given, str)
             if not (fnmatchcase(str(given), wanted) if is_glob else given == wanted):

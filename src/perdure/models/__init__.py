@@ -71,7 +71,13 @@ def resolve(model: str | Model | None) -> Model:
         raise UsageError(
             "No model is named. Pass model='provider:name', such as 'openai:gpt-4o-mini', or set PERDURE_MODEL."
         )
-    return _named(model) if isinstance(model, str) else model
+    if isinstance(model, str):
+        return _named(model)
+    if not hasattr(model, "respond"):
+        raise UsageError(
+            f"{model!r:.80} is not a model. Give 'provider:name', a model object, or Fallback(first, second)."
+        )
+    return model
 
 
 def detect() -> str:

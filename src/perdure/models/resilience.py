@@ -1,6 +1,7 @@
 """Models that wrap other models: fallback chains, circuit breakers and caps. Their state is per process."""
 
 import asyncio
+import logging
 from collections import deque
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from perdure.models import context_window, resolve
 from perdure.models.prices import BilledError, Price
 from perdure.models.tokens import REPLY_TOKENS
 
+_log = logging.getLogger("perdure")
 _SLEEP_SECONDS = 2
 """A longer wait for a rate cap is left to the run, which can park and free its worker."""
 
@@ -172,6 +174,8 @@ class Fallback:
                 if error.code == "refused":
                     errors = [error]
                     break
+                if model is not self.models[-1] and not error.retry_after_seconds:  # an open breaker has been reported
+                    _log.warning("Falling back to the next model. %s", error)
             else:
                 return replace(reply, usage=reduce(Usage.plus, wasted, reply.usage)) if wasted else reply
         # The chain is worth another try as soon as any of its models is, or once the input is shorter.

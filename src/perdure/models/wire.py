@@ -296,7 +296,7 @@ class Wire(ABC):
             if len(secret) >= _SECRET_CHARS:
                 detail = detail.replace(secret, "[hidden]")
         remedy = {
-            "auth": f" Check {' or '.join([*self.service.key_variables, 'api_key='])}.",
+            "auth": f" Check {' or '.join([*self.service.key_variables, 'the api_key argument'])}.",
             "quota": " Add credit to the account, or use another model.",
             "context_too_long": " Shorten the input, or use a model with a larger window.",
         }.get(error.code, "")

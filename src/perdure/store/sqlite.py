@@ -28,7 +28,11 @@ class SQLite:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.touch(0o600)
             self._connection = sqlite3.connect(
-                path or ":memory:", _BUSY_SECONDS, isolation_level=None, check_same_thread=False, cached_statements=512
+                path or ":memory:",
+                timeout=_BUSY_SECONDS,
+                isolation_level=None,
+                check_same_thread=False,
+                cached_statements=512,
             )
         except (OSError, sqlite3.Error) as error:
             raise StoreError(f"Cannot open the database at {path}: {error}. Choose another path.") from None
