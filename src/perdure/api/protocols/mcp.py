@@ -364,6 +364,7 @@ class _Exchange:
             result["requestState"] = f"{state['seq']}:{run.id}"
         else:
             result = tools.result(state, self.offer)
+            result["isError"] &= self.params["name"] != tools.CANCEL
         if not self.cancelled:
             self.answered = True
             yield [Frame(self.reply(result))]

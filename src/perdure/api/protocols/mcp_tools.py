@@ -143,7 +143,12 @@ def _awaited(pending: Json) -> str:
 def _parts(output: Any) -> list[Text | Media]:
     """A `Media` that a workflow returned was stored as its bare fields."""
     items = output if isinstance(output, list) else [output]
-    tagged = [{"type": "media", **i} if isinstance(i, dict) and i.keys() == set(Media.__slots__) else i for i in items]
+    tagged = [
+        {"type": "media"} | {key: value for key, value in item.items() if value is not None}
+        if isinstance(item, dict) and item.keys() == set(Media.__slots__)
+        else item
+        for item in items
+    ]
     return list(content_parts(output if tagged == items else tagged))
 
 
