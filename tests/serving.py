@@ -1,12 +1,13 @@
 """A `Server` under real uvicorn on a free loopback port, and tokens for it.
 
-    with serve(Server(Runtime([agent], database="memory:"), **IDENTITY)) as url:      # in a thread
-        httpx.get(f"{url}/agents", headers=bearer(token("ada")))
+with serve(Server(Runtime([agent], database="memory:"), **IDENTITY)) as url:      # in a thread
+    httpx.get(f"{url}/agents", headers=bearer(token("ada")))
 
-    with ServerProcess("tests.api.shop:server", PERDURE_DATABASE_URL=url) as process:  # `server()` makes the app
-        process.kill()
+with ServerProcess("tests.api.shop:server", PERDURE_DATABASE_URL=url) as process:  # `server()` makes the app
+    process.kill()
 """
 
+import asyncio
 import os
 import socket
 import subprocess
@@ -51,11 +52,17 @@ def _listen():
     return listener, f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
+class _Prompt(uvicorn.Server):
+    async def main_loop(self):
+        while not self.should_exit:  # noqa: ASYNC110 (it is set from another thread)
+            await asyncio.sleep(0.01)
+
+
 @contextmanager
 def serve(app, **options):
     """Yield the URL of any ASGI application. Keywords are those of `uvicorn.Config`."""
     defaults = {"log_config": None, "loop": "asyncio", "ws": "websockets-sansio", "timeout_graceful_shutdown": 2}
-    server, (listener, url) = uvicorn.Server(uvicorn.Config(app, **defaults | options)), _listen()
+    server, (listener, url) = _Prompt(uvicorn.Config(app, **defaults | options)), _listen()
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     with listener:
         thread.start()

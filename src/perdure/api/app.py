@@ -4,21 +4,18 @@ import logging
 import time
 from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
-
 from perdure.api import conversations, files, protocols, runs, service  # noqa: F401 - they add their routes
 from perdure.api.calls import Call
 from perdure.api.http import Problem, Request, Response, parse_json
 from perdure.api.identity import Identities, unauthorized
 from perdure.api.limits import Limiter, StoredLimiter
 from perdure.api.metrics import Metrics
-from perdure.api.routing import Route, find
+from perdure.api.routing import Route, find, validated
 from perdure.api.settings import Settings
 from perdure.api.streams import Streams, Turns
 from perdure.core.audience import CLOSED, Identity
 from perdure.core.failures import describe
 from perdure.engine.runtime import Runtime
-from perdure.engine.signature import explain
 from perdure.store import serving
 
 log = logging.getLogger("perdure.api")
@@ -117,7 +114,10 @@ class Api:
     def check_origin(self, request: Request) -> None:
         """A page on another site can make a browser send a request, with its cookies, though not read the answer."""
         origin, origins = request.headers.get("origin", "").lower(), self.settings.origins
-        if not origin or origin in origins or origin.partition("://")[2] == request.headers.get("host", "").lower():
+        scheme, _, host = origin.partition("://")
+        # Behind a proxy that ends TLS, a request from an https page may not look secure.
+        same = host == request.headers.get("host", "").lower() and (scheme == "https" or not request.secure)
+        if not origin or same or origin in origins:
             return
         if "*" not in origins:
             raise Problem(403, "origin_not_allowed", "This origin is not allowed. Add it to PERDURE_ORIGINS.")
@@ -131,13 +131,6 @@ class Api:
         if origin and origin != "*" and origin.lower() in origins:
             return headers | {"access-control-allow-origin": origin, "access-control-allow-credentials": "true"}
         return headers | {"access-control-allow-origin": "*"} if "*" in origins else {"vary": "Origin"}
-
-
-def validated(model: type[BaseModel], given: Any, what: str) -> Any:
-    try:
-        return model.model_validate(given)
-    except ValidationError as error:
-        raise Problem(422, "invalid", f"The {what} is not valid: {explain(error)}.") from None
 
 
 def _preflight(request: Request) -> Response:

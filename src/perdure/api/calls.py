@@ -9,9 +9,10 @@ from perdure.api import limits
 from perdure.api.http import Problem, Request
 from perdure.api.visibility import View
 from perdure.core.audience import CLOSED, Audience, Identity
-from perdure.core.errors import Forbidden, NotFound, UsageError
+from perdure.core.errors import Forbidden, NotFound, RateLimited, UsageError
 from perdure.core.events import Event
-from perdure.core.messages import Media, content_parts, content_to_json
+from perdure.core.ids import check_name
+from perdure.core.messages import Media, content_to_json
 from perdure.engine.program import Program
 from perdure.engine.run import Pending, Run
 from perdure.engine.runtime import Runtime
@@ -99,7 +100,7 @@ class Call:
         """What the caller says, with its uploaded files attached."""
         content = content_to_json(content)
         # A model server on the inside would fetch the URL, and show the caller what it found.
-        if not self.identity.operator and any(getattr(part, "url", None) for part in content_parts(content)):
+        if not self.identity.operator and _names_a_url(content):
             raise UsageError("A file cannot be given by URL. Upload it, or send its bytes.")
         attached, size = [], 0
         for file_id in files:
@@ -109,6 +110,8 @@ class Call:
                     413, "too_large", f"One message's files may total {self.api.settings.file_bytes:,} bytes."
                 )
             attached.append(Media(file.media_type, base64, name=file.name))
+        if size:
+            await self.admit("upload", size)  # each message stores its own copy
         said = content if isinstance(content, list) else [content] if content else []
         return [*said, *attached] if attached else content
 
@@ -116,12 +119,23 @@ class Call:
         await self.program(name)
         self.check_model(options.get("model"))
         tenant, user = self.owner(options.get("user"), options.get("tenant"))
-        await self.admit("message")
-        options |= {"tenant": tenant or None, "user": user or None}
-        options["guard"] = limits.executing_guard(self.api.settings.quota, self.identity)
         if options.get("on_busy") == "steer":
             self.check_converses(name)
-        run = await self.runtime.submit(name, await self.content(input, files), **options)
+        try:
+            await self.admit("message")
+        except RateLimited:
+            # A client that lost the answer to its last allowed message must still learn which run it got.
+            key = options.get("idempotency_key")
+            if not (key and await self.runtime.read(owned.has_key, tenant, user, check_name("idempotency key", key))):
+                raise
+        options |= {"tenant": tenant or None, "user": user or None}
+        options["guard"] = limits.executing_guard(self.api.settings.quota, self.identity)
+        content = await self.content(input, files)
+        try:
+            run = await self.runtime.submit(name, content, **options)
+        except RateLimited:
+            await self.admit("message", -1)  # or trying again when told to would use up the day's messages
+            raise
         self.api.turns.nudge()
         return run
 
@@ -189,3 +203,10 @@ class Call:
         if decision.get("arguments") is not None and not identity.operator:
             raise Forbidden("Only an operator may edit a call's arguments.")
         await getattr(runtime.handle(root), kind)(request_id, by=identity.user, **decision)
+
+
+def _names_a_url(value: Any) -> bool:
+    """Whether it has a file by URL at any depth, since a workflow may hand any part of its input to an agent."""
+    if isinstance(value, dict):
+        return (value.get("type") == "media" and "url" in value) or any(map(_names_a_url, value.values()))
+    return isinstance(value, list) and any(map(_names_a_url, value))

@@ -53,14 +53,16 @@ class Upload(BaseModel):
 @route("POST", "/files", query=Upload, upload=True, status=201, returns=FileJson)
 async def upload_file(call: Call, query: Upload) -> Any:
     """Upload one file, as a multipart form or as the body itself."""
-    settings, name = call.api.settings, query.name
-    content = await call.request.read(settings.file_bytes + _FORM_BYTES, 10 * settings.body_seconds)
-    declared = call.request.headers.get("content-type", "")
-    if declared.lower().startswith("multipart/form-data"):
-        name, declared, content = await invoke(_from_form, declared, content)
-    if not 0 < len(content) <= settings.file_bytes:
-        raise Problem(413 if content else 422, "bad_file", f"A file must have 1 to {settings.file_bytes:,} bytes.")
-    await call.admit("upload", max(len(content), _LEAST_BYTES))
+    most = call.api.settings.file_bytes
+    # Paid for before it is read, so that the allowance also bounds what a caller can hold in memory.
+    paid, size = max(min(call.request.declared_bytes or most, most), _LEAST_BYTES), 0
+    await call.admit("upload", paid)
+    try:
+        name, declared, content = await _receive(call, query.name)
+        size = len(content)
+    finally:
+        if owed := max(size, _LEAST_BYTES) - paid:
+            await call.admit("upload", owed)
     name = "".join(filter(str.isprintable, re.split(r"[/\\]", name)[-1]))[-200:] or "file"
     media_type = declared.partition(";")[0].strip().lower()
     if media_type in _UNTYPED or not re.fullmatch(r"[a-z0-9.+-]{1,100}/[a-z0-9.+-]{1,100}", media_type):
@@ -68,6 +70,16 @@ async def upload_file(call: Call, query: Upload) -> Any:
     file = owned.File(new_id("file"), name, media_type, len(content), clock.now())
     await call.runtime.write(owned.add_file, *call.owner(), file, base64.b64encode(content).decode())
     return _json(file)
+
+
+async def _receive(call: Call, name: str) -> tuple[str, str, bytes]:
+    settings, declared = call.api.settings, call.request.headers.get("content-type", "")
+    content = await call.request.read(settings.file_bytes + _FORM_BYTES, 10 * settings.body_seconds)
+    if declared.lower().startswith("multipart/form-data"):
+        name, declared, content = await invoke(_from_form, declared, content)
+    if not 0 < len(content) <= settings.file_bytes:
+        raise Problem(413 if content else 422, "bad_file", f"A file must have 1 to {settings.file_bytes:,} bytes.")
+    return name, declared, content
 
 
 def _from_form(content_type: str, body: bytes) -> tuple[str, str, bytes]:

@@ -71,13 +71,17 @@ class Request:
         pairs = (pair.strip().partition("=") for pair in self.headers.get("cookie", "").split(";"))
         return {name: value for name, _, value in pairs}
 
+    @property
+    def declared_bytes(self) -> int | None:
+        declared = self.headers.get("content-length", "")
+        return int(declared[:20]) if declared.isascii() and declared.isdigit() else None
+
     def accepts(self, media_type: str) -> bool:
         return media_type in self.headers.get("accept", "")
 
     async def read(self, most_bytes: int, seconds: float) -> bytes:
         """The body. One that is too large is refused as soon as that shows, whatever length it declared."""
-        declared, body = self.headers.get("content-length", ""), bytearray()
-        too_large = declared.isascii() and declared.isdigit() and (len(declared) > 18 or int(declared) > most_bytes)
+        too_large, body = (self.declared_bytes or 0) > most_bytes, bytearray()
         try:
             async with asyncio.timeout(seconds):
                 while not too_large and (chunk := await anext(self.body, None)) is not None:

@@ -1,8 +1,10 @@
 """Who a request is from: the operator's function, a key, an anonymous session or a JWT, in that order."""
 
+import asyncio
 import hashlib
 import hmac
 import ipaddress
+import logging
 import math
 from contextlib import suppress
 from typing import Any
@@ -17,10 +19,12 @@ from perdure.core.errors import UsageError
 from perdure.core.ids import new_id
 from perdure.engine.threads import invoke
 
+log = logging.getLogger("perdure.api")
 COOKIE = "perdure"
 SESSION_SECONDS = 30 * 86_400
 _SESSION = "anon."
 _LEEWAY_SECONDS = 30
+_KEYS_RETRY_SECONDS, _KEYS_FRESH_SECONDS, _KEYS_USABLE_SECONDS = 10, 300, 86_400
 _PUBLIC_KEY_ALGORITHMS = [f"{kind}{bits}" for kind in ("RS", "PS", "ES") for bits in (256, 384, 512)] + ["EdDSA"]
 
 
@@ -32,11 +36,41 @@ def _hash(secret: str) -> bytes:
     return hashlib.sha256(secret.encode(errors="replace")).digest()
 
 
+class _KeySet:
+    """An issuer's public keys. Anybody can send a token, so at most one fetch is under way, and seldom."""
+
+    def __init__(self, url: str) -> None:
+        self._client = jwt.PyJWKClient(url, cache_jwk_set=False, timeout=5)
+        self._keys: dict[str | None, jwt.PyJWK] = {}
+        self._fetched_at = self._tried_at = -math.inf
+        self._fetching = asyncio.Lock()
+
+    async def key(self, id: str | None) -> jwt.PyJWK | None:
+        stale = clock.now() - self._fetched_at > _KEYS_FRESH_SECONDS
+        if id not in self._keys or (stale and not self._fetching.locked()):
+            async with self._fetching:
+                if clock.now() - self._tried_at > _KEYS_RETRY_SECONDS:
+                    await self._fetch()
+        if clock.now() - self._fetched_at > _KEYS_USABLE_SECONDS:
+            detail = "The keys that sign tokens cannot be fetched. Try again."
+            raise Problem(503, "keys_unavailable", detail, {"retry-after": str(_KEYS_RETRY_SECONDS)})
+        return self._keys.get(id)
+
+    async def _fetch(self) -> None:
+        try:
+            self._keys = {key.key_id: key for key in await invoke(self._client.get_signing_keys)}
+            self._fetched_at = clock.now()
+        except (jwt.PyJWTError, ValueError, OSError) as error:
+            log.warning("The keys at PERDURE_JWKS_URL cannot be fetched: %s", error)
+        finally:
+            self._tried_at = clock.now()
+
+
 class Identities:
     def __init__(self, settings: Settings, secret: str, *, sessions: bool) -> None:
         self._settings, self._secret, self.sessions = settings, secret.encode(), sessions
         self._keys = [(_hash(key), Identity(name, operator=True)) for name, key in settings.api_keys.items()]
-        self._jwks = jwt.PyJWKClient(settings.jwks_url, timeout=5) if settings.jwks_url else None
+        self._jwks = _KeySet(settings.jwks_url) if settings.jwks_url else None
 
     async def of(self, request: Request) -> Identity | None:
         """None if the request claims no identity. One that it claims and cannot prove is a 401."""
@@ -91,8 +125,8 @@ class Identities:
         try:
             # Each kind of key has its own algorithms, so that a public key can never be used as a secret.
             algorithms = ["HS256", "HS384", "HS512"]
-            if self._jwks and jwt.get_unverified_header(token).get("alg") in _PUBLIC_KEY_ALGORITHMS:
-                key, algorithms = await invoke(self._jwks.get_signing_key_from_jwt, token), _PUBLIC_KEY_ALGORITHMS
+            if self._jwks and (header := jwt.get_unverified_header(token)).get("alg") in _PUBLIC_KEY_ALGORITHMS:
+                key, algorithms = await self._jwks.key(header.get("kid")), _PUBLIC_KEY_ALGORITHMS
             if not key:
                 return None
             checks = {"audience": settings.jwt_audience, "issuer": settings.jwt_issuer, "leeway": _LEEWAY_SECONDS}
@@ -100,7 +134,5 @@ class Identities:
             expires_at = float(claims["exp"]) + _LEEWAY_SECONDS if "exp" in claims else None
             tenant = str(claims["tenant"]) if type(claims.get("tenant")) is int else claims.get("tenant")
             return Identity(claims["sub"], tenant, claims=claims, expires_at=expires_at)
-        except jwt.PyJWKClientConnectionError:
-            raise Problem(503, "keys_unavailable", "The keys that sign tokens cannot be fetched. Try again.") from None
-        except (jwt.PyJWTError, UsageError, ValueError, TypeError):
+        except (jwt.PyJWTError, UsageError, ValueError, TypeError, OverflowError):
             return None

@@ -1,5 +1,6 @@
 """How much an end user may ask for. It is counted in the database, so it holds across processes."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -36,7 +37,10 @@ class Quota:
 
 class Limiter(Protocol):
     async def spend(self, allowances: Sequence[Allowance]) -> float:
-        """Take from all the allowances and return 0, or take from none and return the seconds to wait."""
+        """Take from all the allowances and return 0, or take from none and return the seconds to wait.
+
+        A negative amount gives back what was taken for a request that did not use it.
+        """
 
 
 class StoredLimiter:
@@ -71,16 +75,14 @@ async def admit(limiter: Limiter, quota: Quota, kind: Kind, identity: Identity |
     allowances = [Allowance(key, most, seconds, amount) for key, most, seconds in wanted if most is not None]
     if allowances and (wait := await limiter.spend(allowances)):
         raise RateLimited(
-            f"You have reached the limit on {kind}s. Try again in {wait:.0f} s.", retry_after_seconds=wait
+            f"You have reached the limit on {kind}s. Try again in {math.ceil(wait)} s.", retry_after_seconds=wait
         )
 
 
 def executing_guard(quota: Quota, identity: Identity) -> Callable[[Transaction], None] | None:
     if identity.operator or quota.executing_runs is None:
         return None
-    # An anonymous user's name begins with the place where its session was opened.
-    user = identity.user.rpartition(":")[0] if identity.anonymous else identity.user
-    most = quota.executing_runs
+    user, most = identity.counted_as, quota.executing_runs
     return partial(
         serving.check_executing, tenant=identity.tenant or "", user=user, most=most, prefix=identity.anonymous
     )

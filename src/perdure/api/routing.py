@@ -2,17 +2,16 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from perdure.api.http import Problem, Response
 from perdure.core.limits import NAME_CHARS
-
-if TYPE_CHECKING:
-    pass
+from perdure.engine.signature import explain
 
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
+Valid = TypeVar("Valid", bound=BaseModel)
 Who = Literal["public", "identified", "operator"]
 
 
@@ -36,6 +35,13 @@ class Paged(BaseModel):
     cursor: Annotated[str, Field(max_length=4096), AfterValidator(_printable)] = Field(
         "", description="The last `next`"
     )
+
+
+def validated(model: type[Valid], given: Any, what: str) -> Valid:
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        raise Problem(422, "invalid", f"The {what} is not valid: {explain(error)}.") from None
 
 
 def page(items: Sequence[Any], following: str | None) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The routes for runs, approvals and questions."""
 
-import asyncio
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from datetime import datetime
 from typing import Annotated, Any, Literal, NotRequired
 
@@ -130,6 +129,12 @@ def accepted(call: Call, run: Run) -> Response:
     return Response(202, {"id": run.id, "status": run.last_status, "conversation": run.conversation}, location)
 
 
+def _check_stream(call: Call) -> None:
+    """Refuse before the run starts, since a refusal would not tell the caller its id."""
+    if call.request.accepts("text/event-stream"):
+        call.api.streams.check(call.identity)
+
+
 async def _frames(call: Call, run: Run, after: int, children: bool) -> Frames:
     async with aclosing(call.batches(run, after, children=children)) as batches:
         async for batch in batches:
@@ -158,8 +163,7 @@ async def create_run(call: Call, body: NewRun) -> Response:
     key, conversation = call.request.headers.get("idempotency-key"), body.conversation
     if conversation is None and call.converses(body.agent):
         conversation = f"conv_{digest(key)}" if key else new_id("conv")
-    if call.request.accepts("text/event-stream"):
-        call.api.streams.check(call.identity)
+    _check_stream(call)
     options = body.model_dump(include={"user", "tenant", "on_busy", "model", "timeout"})
     run = await call.start(
         body.agent,
@@ -201,8 +205,9 @@ async def get_run(call: Call, id: str, query: Waiting) -> Any:
     row, streams = await call.row(id), call.api.streams
     if query.wait and not row.ended:
         streams.check(call.identity)
-        with suppress(TimeoutError), streams.counted(call.identity):
-            async with asyncio.timeout(query.wait), aclosing(call.runtime.handle(row).batches(row.seq)) as batches:
+        with streams.counted(call.identity):
+            batches = call.runtime.handle(row).batches(row.seq)
+            async with aclosing(batches), streams.lasting(query.wait, call.identity.expires_at):
                 async for _ in batches:
                     pass
     return await describe(call, id)
@@ -255,9 +260,10 @@ async def resume_run(call: Call, id: str) -> Any:
 
 async def _origin(call: Call, row: RunRow) -> Run:
     """A run that the caller may start another from."""
-    await call.admit_more(row)
+    _check_stream(call)
     if guard := limits.executing_guard(call.api.settings.quota, call.identity):
         await call.runtime.write(guard)
+    await call.admit_more(row)
     return call.runtime.handle(row)
 
 

@@ -22,6 +22,8 @@ def _listed(name: str) -> list[str]:
 
 def _api_keys() -> dict[str, str]:
     prefix = "PERDURE_API_KEY"
+    if os.environ.get(f"{prefix}_FILE"):  # by a common convention it is a path, which anybody could guess
+        raise UsageError(f"{prefix}_FILE would itself be a key, not a file to read. Put the key in {prefix}.")
     given = {name: key.strip() for name, key in os.environ.items() if f"{name}_".startswith(f"{prefix}_")}
     return {name.removeprefix(prefix)[1:].lower() or "operator": key for name, key in given.items() if key}
 
@@ -58,6 +60,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.jwks_url and not (self.jwt_issuer and self.jwt_audience):
             raise UsageError("A JWKS signs for others too. Set PERDURE_JWT_ISSUER and PERDURE_JWT_AUDIENCE with it.")
+        if self.jwks_url and not self.jwks_url.startswith(("https://", "http://")):
+            raise UsageError("PERDURE_JWKS_URL must begin with https://.")
         for name, secret in ("PERDURE_JWT_SECRET", self.jwt_secret), ("PERDURE_SESSION_SECRET", self.session_secret):
             if secret and len(secret) < 32:
                 raise UsageError(f"{name} needs 32 characters or more. Make one: openssl rand -base64 32")

@@ -1,22 +1,24 @@
 """The WebSocket. Each message is a request to a route, so it has the same operations, checks and events."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import parse_qsl, unquote
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 from pydantic_core import to_json
 
 from perdure.api.http import Problem, Request, Response, parse_json
-from perdure.api.routing import Body, Name
-from perdure.engine.signature import explain
+from perdure.api.routing import Body, Name, validated
+from perdure.core.failures import describe
 
 if TYPE_CHECKING:
     from perdure.api.app import Api
 
+log = logging.getLogger("perdure.api")
 _OPEN_COMMANDS = 100
 _HEADERS = ("accept", "idempotency-key", "last-event-id")
 """What a command may set. Its identity is always the handshake's."""
@@ -56,6 +58,9 @@ async def converse(
     async def obey(command: Command) -> None:
         try:
             await answer(command.id, await api.handle(_request(handshake, command)))
+        except Exception as error:  # the boundary around a stream, whose reader would wait for ever
+            log.error("A stream failed.\n%s", describe(error).get("traceback", error))
+            await say(command.id, done=True)
         finally:
             if tasks.get(command.id) is asyncio.current_task():
                 del tasks[command.id]
@@ -85,10 +90,7 @@ async def converse(
 def _command(message: str | bytes, most_bytes: int) -> Command:
     if len(message) > most_bytes:
         raise Problem(413, "too_large", f"The message is over the limit of {most_bytes:,} bytes.")
-    try:
-        return Command.model_validate(parse_json(message))
-    except ValidationError as error:
-        raise Problem(422, "invalid", f"The command is not valid: {explain(error)}.") from None
+    return validated(Command, parse_json(message), "command")
 
 
 def _request(handshake: Request, command: Command) -> Request:

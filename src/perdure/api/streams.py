@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from perdure.api.http import Frame, Frames, Response
@@ -37,28 +37,30 @@ class Streams:
     def __init__(self, settings: "Settings") -> None:
         self._settings = settings
         self._callers = Counter[tuple[str | None, str]]()
-        self._pumps: set[asyncio.Task[None]] = set()
+        self._deadlines: set[asyncio.Timeout] = set()
         self.draining = False
 
     def __len__(self) -> int:
-        return len(self._pumps)
+        return self._callers.total()
 
     def drain(self) -> None:
-        """End every stream, so that its client resumes on another server."""
+        """End every stream, socket and wait, so that its client resumes on another server."""
         self.draining = True
-        for pump in self._pumps:
-            pump.cancel()
+        for deadline in self._deadlines:
+            if not deadline.expired():
+                deadline.reschedule(0)
 
     def check(self, identity: Identity) -> None:
         most = self._settings.quota.streams
-        if most is not None and not identity.operator and self._callers[_caller(identity)] >= most:
+        if most is not None and not identity.operator and self._callers[identity.tenant, identity.counted_as] >= most:
             raise RateLimited(
                 f"You have {most} streams open. Close one.", retry_after_seconds=1, code="too_many_streams"
             )
 
     @contextmanager
     def counted(self, identity: Identity) -> Iterator[None]:
-        self._callers[caller := _caller(identity)] += 1
+        caller = identity.tenant, identity.counted_as
+        self._callers[caller] += 1
         try:
             yield
         finally:
@@ -66,19 +68,33 @@ class Streams:
             if not self._callers[caller]:
                 del self._callers[caller]
 
+    @asynccontextmanager
+    async def lasting(self, seconds: float | None, expires_at: float | None) -> AsyncIterator[None]:
+        """Cut a block short, with no error, after `seconds`, when a token expires, or at shutdown."""
+        left = [0 if self.draining else seconds, expires_at and expires_at - clock.now()]
+        deadline = asyncio.timeout(min((time for time in left if time is not None), default=None))
+        try:
+            async with deadline:
+                self._deadlines.add(deadline)
+                yield
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+        finally:
+            self._deadlines.discard(deadline)
+
     def response(self, identity: Identity, frames: Frames, *, resumable: bool = True, status: int = 200) -> Response:
         """A stream with heartbeats. One that is `resumable` ends when it is old or its caller's token expires."""
         self.check(identity)
-        left = None if identity.expires_at is None else identity.expires_at - clock.now()
-        seconds = min(self._settings.stream_seconds, left or self._settings.stream_seconds) if resumable else None
-        return Response(status, headers=dict(_HEADERS), frames=self._paced(identity, frames, seconds))
+        return Response(status, headers=dict(_HEADERS), frames=self._paced(identity, frames, resumable))
 
-    async def _paced(self, identity: Identity, frames: Frames, seconds: float | None) -> Frames:
+    async def _paced(self, identity: Identity, frames: Frames, resumable: bool) -> Frames:
         loop, ready = asyncio.get_running_loop(), asyncio.Queue[Sequence[Frame] | None](1)
+        ends = (self._settings.stream_seconds, identity.expires_at) if resumable else (None, None)
 
         async def pump() -> None:
             with suppress(PerdureError):  # it was erased or the runtime closed, which a reconnect will be told
-                async with aclosing(frames):
+                async with aclosing(frames), self.lasting(*ends):
                     async for batch in frames:
                         await ready.put(batch)
 
@@ -87,15 +103,13 @@ class Streams:
                 ready.put_nowait(item)
 
         def beat() -> None:
+            nonlocal timer
             offer(())
-            timers[0] = loop.call_later(self._settings.heartbeat_seconds, beat)
+            timer = loop.call_later(self._settings.heartbeat_seconds, beat)
 
         task = loop.create_task(pump())
         task.add_done_callback(lambda _: offer(None))
-        timers = [loop.call_later(self._settings.heartbeat_seconds, beat)]
-        if seconds is not None or self.draining:
-            timers.append(loop.call_later(0 if self.draining else seconds or 0, task.cancel))
-        self._pumps.add(task)
+        timer = loop.call_later(self._settings.heartbeat_seconds, beat)
         try:
             with self.counted(identity):
                 while not (task.done() and ready.empty()) and (batch := await ready.get()) is not None:
@@ -103,14 +117,8 @@ class Streams:
             if not task.cancelled():
                 task.result()
         finally:
-            self._pumps.discard(task)
             task.cancel()
-            for timer in timers:
-                timer.cancel()
-
-
-def _caller(identity: Identity) -> tuple[str | None, str]:
-    return identity.tenant, identity.user.rpartition(":")[0] if identity.anonymous else identity.user
+            timer.cancel()
 
 
 class Turns:

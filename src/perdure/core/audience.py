@@ -29,6 +29,11 @@ class Identity:
         if self.tenant is not None:
             check_name("tenant", self.tenant)
 
+    @property
+    def counted_as(self) -> str:
+        """Whom caps apply to. Sessions are free, so all that were opened from one address count as one user."""
+        return self.user.rpartition(":")[0] if self.anonymous else self.user
+
 
 Access = Literal["operators", "users", "anyone"] | Callable[[Identity], bool | Awaitable[bool]]
 Approvers = Callable[[Identity, Any], bool | Awaitable[bool]]

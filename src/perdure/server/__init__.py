@@ -31,6 +31,7 @@ class Server:
         self.runtime = programs if isinstance(programs, Runtime) else Runtime(programs)
         self.api = Api(self.runtime, Settings(**settings))
         self._opening: asyncio.Task[Api] | None = None
+        self._has_started = False
 
     async def __aenter__(self) -> Self:
         # In an empty context, or the variables of the request that opened it would reach every run.
@@ -40,6 +41,7 @@ class Server:
         except Exception:
             self._opening = None
             raise
+        self._has_started = True
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -56,7 +58,8 @@ class Server:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._live(receive, send)
-        if not (self._opening and self._opening.done()):  # a mounted application is told of no start
+        # A mounted application is told of no start. One that has stopped must not start a worker again.
+        if not self._has_started:
             await self.__aenter__()
         if scope["type"] == "websocket":
             return await self._socket(scope, receive, send)
@@ -95,12 +98,19 @@ class Server:
             while (message := await receive())["type"] == "websocket.receive":
                 yield message.get("text") or message.get("bytes") or ""
 
-        async def say(text: str) -> None:
+        async def tell(message: Message) -> None:
             with suppress(OSError, RuntimeError):  # it has closed, which ends `messages` too
-                await send({"type": "websocket.send", "text": text})
+                await send(message)
 
-        with self.api.streams.counted(identity):
-            return await converse(self.api, request, messages(), say)
+        async def say(text: str) -> None:
+            await tell({"type": "websocket.send", "text": text})
+
+        streams = self.api.streams
+        with streams.counted(identity):
+            async with streams.lasting(None, identity.expires_at):
+                return await converse(self.api, request, messages(), say)
+        code, reason = (1012, "The server is shutting down.") if streams.draining else (1008, "The token has expired.")
+        return await tell({"type": "websocket.close", "code": code, "reason": reason})
 
 
 class _Gone(BaseException):
@@ -171,9 +181,11 @@ async def _stream(frames: Frames, receive: Receive, send: Send) -> None:
         async with asyncio.timeout(None) as over, aclosing(frames):
             watcher = loop.create_task(watch())
             try:
+                # Middleware may hold the headers back until there is some body.
+                await send({"type": "http.response.body", "body": b"", "more_body": True})
                 async for batch in frames:
                     await send({"type": "http.response.body", "body": sse(batch), "more_body": True})
                     sent[0] += 1
             finally:
                 watcher.cancel()
-            await send({"type": "http.response.body"})
+            await send({"type": "http.response.body", "body": b""})

@@ -27,8 +27,8 @@ def spend(tx: Transaction, allowances: Sequence[Allowance]) -> float:
     updates, wait = [], 0.0
     for key, most, seconds, amount in allowances:
         used, resets_at = found.get(key, (0, tx.time + seconds))
-        updates.append((key, used + amount, resets_at))
-        wait = max(wait, resets_at - tx.time) if used + amount > most else wait
+        updates.append((key, max(used + amount, 0), resets_at))
+        wait = max(wait, resets_at - tx.time) if amount > 0 and used + amount > most else wait
     for update in () if wait else updates:
         tx.run(
             """INSERT INTO perdure_counters (key, used, resets_at) VALUES (?, ?, ?)
