@@ -174,6 +174,13 @@ def _use_key(tx: Transaction, submission: Submission) -> str | None:
     return str(earlier)
 
 
+def run_of_key(tx: Transaction, tenant: str, user: str, first: str, last: str) -> str | None:
+    """The run that stands for the greatest of a user's idempotency keys from `first` to `last`."""
+    sql = "SELECT run FROM perdure_keys WHERE tenant = ? AND user_id = ? AND key BETWEEN ? AND ? ORDER BY key DESC"
+    found = tx.row(f"{sql} LIMIT 1", (tenant, user, first, last))
+    return str(found[0]) if found else None
+
+
 def open_conversation(tx: Transaction, run: RunRow, base: RunRow | None = None) -> None:
     """Lock a run's conversation, creating it if it is new. With `base`, it inherits the turns before that run."""
     history = (base.conversation, base.turn) if base else (None, None)
