@@ -1,3 +1,4 @@
+import re
 import signal
 
 from tests.provider import calls, chunk, dies, fails, hangs, stream
@@ -18,7 +19,8 @@ def test_only_the_answer_goes_to_stdout(perdure):
     assert perdure.provider.requests[0]["messages"][-1]["content"] == "Where is 7?"
     for shown in "Model: openai-chat:test", "clerk > → lookup(order=7)", "progress: half", "Trying again", "Let me see":
         assert shown in err
-    assert "40 tokens in, 20 out" in err and "Void" not in err
+    assert re.search(r"about \d+ tokens in, 2\d out", err)  # the call that died is estimated
+    assert "Void" not in err
 
 
 def test_a_failure_is_one_line_and_a_retry_repeats_nothing(perdure):
