@@ -1,0 +1,206 @@
+"""What only the ASGI server has: the WebSocket, mounting, middleware and shutdown."""
+
+import asyncio
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+
+import pytest
+from fastapi import FastAPI
+from starlette.middleware.gzip import GZipMiddleware
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+
+from perdure import Context, Runtime, workflow
+from perdure.server import Identity, Quota, Server
+from tests.api.shop import PRIVATE, PROGRAMS
+from tests.api.site import Site, refusal, shown, up_to
+from tests.serving import IDENTITY, ServerProcess, serve, token, until
+
+STREAM = {"accept": "text/event-stream"}
+visitor = ContextVar("visitor", default="nobody")
+
+
+@workflow(access="users")
+async def peek(ctx: Context, input: str) -> str:
+    return visitor.get()
+
+
+def shop():
+    return Server(Runtime([*PROGRAMS, peek], database="memory:"), **IDENTITY)
+
+
+def command(socket, id, method, path="", **fields):
+    socket.send(json.dumps({"id": id, "method": method, "path": path, **fields}))
+    return next(reply for reply in replies(socket) if reply["id"] == id and "event" not in reply)
+
+
+def replies(socket):
+    while True:
+        yield json.loads(socket.recv(30))
+
+
+def closing(socket):
+    with pytest.raises(ConnectionClosed) as closed:
+        list(replies(socket))
+    return closed.value.rcvd.code
+
+
+def test_a_socket_has_the_same_commands_events_and_privacy(each_store):
+    with each_store.ada.socket() as socket:
+        body = {"agent": "support", "input": "use lookup share"}
+        assert command(socket, 1, "POST", "/runs", body=body, headers=STREAM)["stream"]
+        seen = up_to((reply["event"] for reply in replies(socket)), "run.waiting")
+        assert command(socket, 1, "CLOSE") == {"id": 1, "done": True}
+        run, call = seen[0]["run"], up_to(seen, "approval.requested")[-1]["data"]["call_id"]
+        assert command(socket, 2, "POST", f"/runs/{run}/approvals/{call}", body={"approve": True})["status"] == 200
+        command(socket, 1, "GET", f"/runs/{run}/events?after={seen[-1]['seq']}")
+        seen += up_to((reply["event"] for reply in replies(socket)), "run.completed")
+        assert next(replies(socket)) == {"id": 1, "done": True}
+    assert [event for event in seen if event["seq"]] == each_store.ada.read(f"/runs/{run}/events")["items"]
+    assert PRIVATE not in str(seen)
+
+
+def test_a_socket_refuses_bad_commands_and_stays_open(open_site):
+    site = open_site(body_bytes=1000)
+    others, own, file = site.user("bob").start(), site.ada.start("use share"), site.ada.upload()
+    with site.ada.socket() as socket:
+        for message, status in ("{", 400), (b"\xff", 400), ("[]", 422), (" " * 1001, 413):
+            socket.send(message)
+            assert next(replies(socket))["status"] == status
+        assert command(socket, 1, "GET", f"/runs/{others}", headers=dict(site.operator.headers))["status"] == 404
+        assert command(socket, 2, "GET", f"/files/{file}")["status"] == 406
+        assert [command(socket, 3, "GET", f"/runs/{own}/events")["status"] for _ in range(2)] == [200, 409]
+    until(lambda: "perdure_streams 0.0" in site.operator.get("/metrics").text)
+
+
+def test_a_handshake_needs_an_identity_an_allowed_origin_and_room(open_site):
+    site = open_site(quota=Quota(streams=1))
+    with site.nobody.socket(subprotocols=["perdure", f"bearer.{token('bob')}"]) as socket:
+        assert (socket.subprotocol, command(socket, 1, "GET", "/runs")["status"]) == ("perdure", 200)
+        for caller, origin in (site.nobody, None), (site.ada, "https://shop.test"), (site.user("bob"), None):
+            with pytest.raises(InvalidStatus, match="403"), caller.socket(origin=origin):
+                pass
+
+
+def test_a_socket_closes_when_its_token_expires(open_site):
+    site = open_site(identify=lambda _: Identity("ada", expires_at=time.time() + 0.2))
+    with site.ada.socket() as socket:
+        assert closing(socket) == 1008
+
+
+def test_a_stream_that_breaks_tells_the_socket(site, monkeypatch, caplog):
+    run = site.ada.start()
+    monkeypatch.setattr("perdure.api.runs.frames_of", lambda *_: 1 / 0)
+    with site.ada.socket() as socket:
+        command(socket, 1, "GET", f"/runs/{run}/events")
+        assert next(replies(socket)) == {"id": 1, "done": True}
+    assert "ZeroDivisionError" in caplog.text
+
+
+def test_draining_ends_streams_waits_and_sockets():
+    server = shop()
+
+    async def app(scope, receive, send):
+        if scope.get("path") == "/ready":
+            server.api.streams.drain()
+        await server(scope, receive, send)
+
+    with serve(app) as url, Site(url) as site, ThreadPoolExecutor() as pool:
+        run = site.ada.start("use share")
+        site.ada.pending(run)
+        waiting = pool.submit(site.ada.read, f"/runs/{run}", wait=60)
+        with site.ada.socket() as socket, site.ada.follow(f"/runs/{run}/events") as stream:
+            until(lambda: len(server.api.streams) == 3)
+            assert refusal(site.nobody.get("/ready")) == (503, "shutting_down")
+            assert (closing(socket), list(stream)[-1]["type"]) == (1012, "run.waiting")
+            assert waiting.result()["status"] == "waiting"
+
+
+def test_a_socket_is_closed_when_uvicorn_stops(stack):
+    with serve(shop()) as url:
+        socket = stack.enter_context(stack.enter_context(Site(url)).ada.socket())
+    assert closing(socket) == 1012
+
+
+async def test_a_reader_that_takes_nothing_is_dropped(monkeypatch):
+    monkeypatch.setattr("perdure.server._SEND_SECONDS", 0.05)
+
+    async def send(message):
+        if message.get("body"):
+            await asyncio.Event().wait()
+
+    async with shop() as server, asyncio.timeout(30):
+        run = await server.runtime.submit("support", "use share", user="ada")
+        headers = [(b"x-api-key", token("ada").encode())]
+        scope = {"type": "http", "path": f"/runs/{run.id}/events", "headers": headers, "query_string": b""}
+        await server(scope, asyncio.Event().wait, send)
+        assert (len(server.api.streams), await run.status()) in [(0, s) for s in ("queued", "running", "waiting")]
+
+
+def host(server=None, **options):
+    app = FastAPI(**options)
+    app.add_middleware(GZipMiddleware, minimum_size=1)
+    app.mount("/ai", server or shop())
+
+    @app.middleware("http")
+    async def remember(request, proceed):
+        visitor.set("the first visitor")
+        return await proceed(request)
+
+    return app
+
+
+def use_mounted(url, slow, gate):
+    with Site(f"{url}/ai") as site:
+        assert site.ada.ask("x", "peek")["output"] == "nobody"
+        response = site.ada.post("/runs", json={"agent": "support", "input": slow, "conversation": "a/b"})
+        run = response.json()["id"]
+        assert (response.headers["location"], response.headers["content-encoding"]) == (f"/ai/runs/{run}", "gzip")
+        with site.ada.follow(f"/runs/{run}/events") as stream:
+            assert shown(up_to(stream, "text.delta")) == "Hel"
+            gate.touch()
+            assert shown(stream) == "Hello there."
+        with site.ada.stream("GET", "/conversations/a%2Fb/events", timeout=10) as idle:
+            assert idle.status_code == 200
+        assert "Path=/ai;" in site.nobody.post("/sessions").headers["set-cookie"]
+        assert site.ada.read("/openapi.json")["servers"] == [{"url": "/ai"}]
+        with site.ada.socket() as socket:
+            assert command(socket, 1, "GET", f"/runs/{run}")["body"]["status"] == "completed"
+
+
+def test_mounted_behind_gzip_with_its_lifespan(slow, gate, caplog):
+    server = shop()
+    with serve(host(server, lifespan=server.lifespan)) as url:
+        assert server.runtime.is_open
+        use_mounted(url, slow, gate)
+    assert not server.runtime.is_open
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+    with serve(host(server)) as url, Site(f"{url}/ai") as late:
+        assert refusal(late.ada.get("/runs")) == (503, "shutting_down")
+    assert not server.runtime.is_open
+
+
+def test_mounted_without_its_lifespan(slow, gate):
+    with ServerProcess("tests.api.test_asgi:host") as process:
+        use_mounted(process.url, slow, gate)
+        process.process.terminate()
+        assert process.process.wait(30) == -15
+
+
+def test_each_address_has_its_own_allowance_and_a_proxy_can_make_it_https():
+    server = Server(Runtime(PROGRAMS, database="memory:"), quota=Quota(sessions_per_minute=1))
+    with serve(server) as url, Site(url) as site:
+        addresses = ["192.0.2.1", "::ffff:192.0.2.1", "192.0.2.2", "2001:db8::1", "2001:db8::2"]
+        made = [site.caller(**{"x-forwarded-for": address}).post("/sessions") for address in addresses]
+        assert [response.status_code for response in made] == [201, 429, 201, 201, 429]
+        secure = site.caller(**{"x-forwarded-proto": "https"})
+        assert refusal(secure.post("/sessions", headers={"origin": url})) == (403, "origin_not_allowed")
+        assert secure.post("/sessions").headers["set-cookie"].endswith("; Secure")
+
+
+async def test_a_start_that_fails_tells_the_asgi_server():
+    sent = asyncio.Queue()
+    await Server(Runtime(database="nonsense://"))({"type": "lifespan"}, lambda: asyncio.sleep(0), sent.put)
+    assert sent.get_nowait()["type"] == "lifespan.startup.failed"
