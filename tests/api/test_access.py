@@ -70,7 +70,9 @@ def test_every_route_is_in_the_table():
     assert sorted(row[0] for row in TABLE) == sorted(f"{route.method} {route.path}" for route in ROUTES)
 
 
-@pytest.mark.parametrize("entitled", ["owner", "operator"])
+@pytest.mark.parametrize(
+    ("shared_database", "entitled"), [("sqlite", "operator"), ("postgres", "owner")], indirect=["shared_database"]
+)
 def test_each_route_answers_each_caller_as_the_table_says(shared_database, open_site, entitled):
     site = open_site(database=shared_database, stream_seconds=0.05)
     ada = site.user("ada", "acme")
