@@ -18,7 +18,7 @@ from perdure.engine.run import Pending, Run
 from perdure.engine.runtime import Runtime
 from perdure.engine.submitting import SubmitOptions
 from perdure.engine.threads import invoke
-from perdure.store import owned, requests
+from perdure.store import owned, requests, submissions
 from perdure.store.owned import Owner
 from perdure.store.rows import RunRow
 
@@ -125,8 +125,10 @@ class Call:
             await self.admit("message")
         except RateLimited:
             # A client that lost the answer to its last allowed message must still learn which run it got.
-            key = options.get("idempotency_key")
-            if not (key and await self.runtime.read(owned.has_key, tenant, user, check_name("idempotency key", key))):
+            if (key := options.get("idempotency_key")) is None:
+                raise
+            earlier = await self.runtime.read(submissions.run_of_key, tenant, user, check_name("key", key), key)
+            if not earlier:
                 raise
         options |= {"tenant": tenant or None, "user": user or None}
         options["guard"] = limits.executing_guard(self.api.settings.quota, self.identity)

@@ -91,6 +91,7 @@ class Streams:
     async def _paced(self, identity: Identity, frames: Frames, resumable: bool) -> Frames:
         loop, ready = asyncio.get_running_loop(), asyncio.Queue[Sequence[Frame] | None](1)
         ends = (self._settings.stream_seconds, identity.expires_at) if resumable else (None, None)
+        timer: asyncio.TimerHandle
 
         async def pump() -> None:
             with suppress(PerdureError):  # it was erased or the runtime closed, which a reconnect will be told

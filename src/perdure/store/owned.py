@@ -31,10 +31,6 @@ def run(tx: Transaction, owner: Owner, run_id: str) -> RunRow:
     raise NotFound(f"There is no run {run_id!r}.")
 
 
-def has_key(tx: Transaction, tenant: str, user: str, key: str) -> bool:
-    return bool(tx.row("SELECT 1 FROM perdure_keys WHERE tenant = ? AND user_id = ? AND key = ?", (tenant, user, key)))
-
-
 def open_requests(tx: Transaction, owner: Owner, after: str, limit: int) -> list[tuple[Event, str, str, str]]:
     """Open approvals and questions in order of `run:id`, each with its root, the root's program and its user."""
     where, values = owner.where("r.")
