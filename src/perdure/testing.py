@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from importlib import import_module
 from typing import Any, Self
 
 from perdure import models
@@ -20,7 +21,7 @@ from perdure.core.usage import Usage
 from perdure.engine.threads import invoke
 from perdure.models.tokens import estimate_tokens, request_tokens
 
-__all__ = ["Clock", "ScriptedModel", "call", "forbid_real_models"]
+__all__ = ["Clock", "ScriptedModel", "adrain", "call", "drain", "forbid_real_models"]
 _FREE = models.Price(0, 0)
 
 
@@ -123,3 +124,12 @@ def forbid_real_models() -> Iterator[None]:
         yield
     finally:
         models.allowed = outer
+
+
+async def adrain() -> None:
+    """In a Django test, execute the test database's runs until each has ended or waits."""
+    await import_module("perdure.django.host").adrain()
+
+
+def drain() -> None:
+    import_module("asgiref.sync").async_to_sync(adrain)()

@@ -7,7 +7,7 @@ from typing import Any, Self
 from perdure.api import conversations, files, protocols, runs, service  # noqa: F401 - they add their routes
 from perdure.api.calls import Call
 from perdure.api.http import Problem, Request, Response, parse_json
-from perdure.api.identity import Identities, unauthorized
+from perdure.api.identity import COOKIE, Identities, unauthorized
 from perdure.api.limits import Limiter, StoredLimiter
 from perdure.api.metrics import Metrics
 from perdure.api.routing import Route, find, validated
@@ -16,7 +16,7 @@ from perdure.api.streams import Streams, Turns
 from perdure.core.audience import CLOSED, Identity
 from perdure.core.failures import describe
 from perdure.engine.runtime import Runtime
-from perdure.store import serving
+from perdure.store import owned, serving
 
 log = logging.getLogger("perdure.api")
 _ALWAYS = {"x-content-type-options": "nosniff", "cache-control": "no-store", "referrer-policy": "no-referrer"}
@@ -60,7 +60,10 @@ class Api:
             else:
                 route, values = find(request.method, request.path)
                 call.caller = await self._identify(request, route)
+                adopted = call.caller is request.vouched and await self._adopt(request)
                 response = await self._perform(call, route, values)
+                if adopted:  # or the next person at this browser would go on as the same visitor
+                    response.headers["set-cookie"] = f"{COOKIE}=; Path={request.mount or '/'}; Max-Age=0"
         except Exception as error:  # the boundary around a request
             response = (route.problem if route else Problem.response)(self._problem(error, call.caller))
         json = {} if response.body is None else {"content-type": "application/json"}
@@ -73,6 +76,14 @@ class Api:
             fields = {"route": label, "status": response.status, "ms": round(seconds * 1000, 1), **who}
             log.info("%s %d", label, response.status, extra={"fields": fields})
         return response
+
+    async def _adopt(self, request: Request) -> bool:
+        """What a visitor said before logging in becomes their own."""
+        user = request.vouched
+        if not user or not (visitor := self.identities.visitor(request)):
+            return False
+        await self.runtime.write(owned.adopt, visitor.user, user.tenant or "", user.user)
+        return True
 
     async def identify_socket(self, request: Request) -> Identity:
         self.check_origin(request)

@@ -57,7 +57,7 @@ class Call:
 
     def owner(self, user: str | None = None, tenant: str | None = None) -> tuple[str, str]:
         """The one tenant and user that something new or named belongs to. An operator's own have no user."""
-        reach = self.reach(user, tenant)
+        reach = self.reach(user or (self.identity.user if self.identity.owns_runs and not tenant else None), tenant)
         return reach.tenant or "", reach.user_id or ""
 
     # Programs
@@ -131,6 +131,8 @@ class Call:
             if not earlier:
                 raise
         options |= {"tenant": tenant or None, "user": user or None}
+        if self.request.metadata:
+            options["metadata"] = {**(options.get("metadata") or {}), **self.request.metadata}
         options["guard"] = limits.executing_guard(self.api.settings.quota, self.identity)
         content = await self.content(input, files)
         try:

@@ -129,7 +129,7 @@ async def conversation_events(call: Call, id: str, query: Following) -> Response
         turn, after = int(match[1]), int(match[2])
     elif found.active_run:
         turn = (await call.row(found.active_run)).turn or turn
-    return call.api.streams.response(call.identity, _turns(call, key, turn, after))
+    return call.api.streams.response(call, _turns(call, key, turn, after))
 
 
 async def _turns(call: Call, key: owned.Key, turn: int, after: int) -> Frames:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from pydantic_core import to_json
 
 from perdure.core import errors
+from perdure.core.audience import Identity
 from perdure.core.jsontext import loads, plain
 
 
@@ -65,6 +66,12 @@ class Request:
     mount: str = ""
     native: Any = None
     """The door's own form of it, such as the ASGI scope."""
+    vouched: Identity | None = None
+    """Who the door says that it is from, such as Django's logged-in user."""
+    metadata: Mapping[str, Any] | None = None
+    """What the door adds to that of each run that this request starts."""
+    stream_seconds: float | None = None
+    """The longest that the door can keep a stream open."""
 
     @property
     def cookies(self) -> dict[str, str]:

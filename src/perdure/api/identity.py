@@ -32,6 +32,15 @@ def unauthorized(detail: str) -> Problem:
     return Problem(401, "unauthorized", detail, {"www-authenticate": "Bearer"})
 
 
+def is_session_token(token: str) -> bool:
+    return token.startswith(_SESSION)
+
+
+def _token(request: Request) -> str | None:
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    return (scheme.lower() == "bearer" and bearer.strip()) or request.headers.get("x-api-key")
+
+
 def _hash(secret: str) -> bytes:
     return hashlib.sha256(secret.encode(errors="replace")).digest()
 
@@ -78,14 +87,18 @@ class Identities:
             if not isinstance(found, Identity):
                 raise TypeError(f"`identify` must return an Identity or None, not {type(found).__name__}.")
             return found
-        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        token = (scheme.lower() == "bearer" and bearer.strip()) or request.headers.get("x-api-key")
-        if not token:  # a cookie that has gone stale is simply no identity
+        if request.vouched:
+            return request.vouched
+        if not (token := _token(request)):  # a cookie that has gone stale is simply no identity
             cookie = request.cookies.get(COOKIE)
             return (self.operator(cookie) or self._session(cookie)) if cookie else None
         if found := self.operator(token) or self._session(token) or await self._jwt(token):
             return found
         raise unauthorized("The key or token is not valid, or has expired.")
+
+    def visitor(self, request: Request) -> Identity | None:
+        """The anonymous session that a request carries, whoever else it is from."""
+        return self._session(_token(request) or "") or self._session(request.cookies.get(COOKIE, ""))
 
     def operator(self, key: str) -> Identity | None:
         # Digests have one length and every one is compared, so the time taken tells nothing.

@@ -123,7 +123,7 @@ def accepted(call: Call, run: Run) -> Response:
     """A caller that accepts a stream gets the run's events at once, and saves a round trip."""
     location = {"location": f"{call.request.mount}/runs/{run.id}"}
     if call.request.accepts("text/event-stream"):
-        response = call.api.streams.response(call.identity, _frames(call, run, 0, False))
+        response = call.api.streams.response(call, _frames(call, run, 0, False))
         response.headers |= location
         return response
     return Response(202, {"id": run.id, "status": run.last_status, "conversation": run.conversation}, location)
@@ -234,7 +234,7 @@ async def run_events(call: Call, id: str, query: Position) -> Any:
         return Response(204)
     if after > row.seq:
         raise Problem(400, "bad_position", f"The run has only {row.seq} events so far.")
-    return call.api.streams.response(call.identity, _frames(call, call.runtime.handle(row), after, query.children))
+    return call.api.streams.response(call, _frames(call, call.runtime.handle(row), after, query.children))
 
 
 @route("POST", "/runs/{id}/cancel", returns=RunJson)
@@ -261,10 +261,9 @@ async def resume_run(call: Call, id: str) -> Any:
 async def _origin(call: Call, row: RunRow) -> Run:
     """A run that the caller may start another from."""
     _check_stream(call)
-    if guard := limits.executing_guard(call.api.settings.quota, call.identity):
-        await call.runtime.write(guard)
-    await call.admit_more(row)
-    return call.runtime.handle(row)
+    run = call.runtime.handle(row)
+    run.guard = limits.executing_guard(call.api.settings.quota, call.identity)
+    return run
 
 
 @route("POST", "/runs/{id}/retry", status=202, returns=Accepted, streams=True)

@@ -1,6 +1,7 @@
 """Long responses. A stream holds one batch at a time, so a slow reader costs neither its run nor memory."""
 
 import asyncio
+import math
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
@@ -15,6 +16,7 @@ from perdure.engine.runtime import Runtime
 from perdure.store import owned
 
 if TYPE_CHECKING:
+    from perdure.api.calls import Call
     from perdure.api.settings import Settings
 
 _HEADERS = {
@@ -83,14 +85,15 @@ class Streams:
         finally:
             self._deadlines.discard(deadline)
 
-    def response(self, identity: Identity, frames: Frames, *, resumable: bool = True, status: int = 200) -> Response:
+    def response(self, call: "Call", frames: Frames, *, resumable: bool = True) -> Response:
         """A stream with heartbeats. One that is `resumable` ends when it is old or its caller's token expires."""
-        self.check(identity)
-        return Response(status, headers=dict(_HEADERS), frames=self._paced(identity, frames, resumable))
+        self.check(call.identity)
+        seconds = min(self._settings.stream_seconds, call.request.stream_seconds or math.inf)
+        ends = (seconds, call.identity.expires_at) if resumable else (None, None)
+        return Response(200, headers=dict(_HEADERS), frames=self._paced(call.identity, frames, ends))
 
-    async def _paced(self, identity: Identity, frames: Frames, resumable: bool) -> Frames:
+    async def _paced(self, identity: Identity, frames: Frames, ends: tuple[float | None, float | None]) -> Frames:
         loop, ready = asyncio.get_running_loop(), asyncio.Queue[Sequence[Frame] | None](1)
-        ends = (self._settings.stream_seconds, identity.expires_at) if resumable else (None, None)
         timer: asyncio.TimerHandle
 
         async def pump() -> None:

@@ -11,7 +11,7 @@ import threading
 from contextlib import suppress
 from importlib.util import find_spec
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -154,6 +154,7 @@ def _announce(server: "Server", listener: socket.socket, key: str | None) -> Non
 
 def _run(server: "Server", listener: socket.socket, proxies: list[str], key: str | None) -> None:
     import uvicorn
+    from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
     class Process(uvicorn.Server):
         async def serve(self, sockets: list[socket.socket] | None = None) -> None:
@@ -173,8 +174,29 @@ def _run(server: "Server", listener: socket.socket, proxies: list[str], key: str
                 os._exit(1)  # its runs go on when their leases end
             self.should_exit = True
 
+    class Connection(HttpToolsProtocol):
+        """uvicorn has no deadline for a request's headers, so a client could hold a socket for ever."""
+
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            self._deadline = self.loop.call_later(server.api.settings.body_seconds, transport.close)
+
+        def on_message_begin(self) -> None:
+            super().on_message_begin()
+            self._deadline.cancel()
+            self._deadline = self.loop.call_later(server.api.settings.body_seconds, self.transport.close)
+
+        def on_headers_complete(self) -> None:
+            self._deadline.cancel()
+            super().on_headers_complete()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._deadline.cancel()
+            super().connection_lost(exc)
+
     config = uvicorn.Config(
         server,
+        http=Connection,
         lifespan="off",
         interface="asgi3",
         log_config=None,

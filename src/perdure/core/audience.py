@@ -22,6 +22,8 @@ class Identity:
     claims: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """Whatever else is known, such as a JWT's claims, for `access` and `approvers` functions."""
     expires_at: float | None = None
+    owns_runs: bool = False
+    """Whether an operator is a user of the application too, so that the runs it starts are that user's."""
 
     def __post_init__(self) -> None:
         if check_name("user", self.user).startswith(ANONYMOUS) != self.anonymous:

@@ -139,6 +139,8 @@ class Attempt:
             observers = Observers.of(program, self)
             self.record("run.started", {"attempt": 1 + sum(event.type == "run.started" for event in events)})
             ctx = Context(self)
+            if self.scope.before_attempt:
+                await self.scope.before_attempt(ctx)
             if self.scope.deps:
                 self.deps = await self._build_deps(self.scope.deps, ctx)
             self._observers = observers

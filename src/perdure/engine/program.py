@@ -78,6 +78,8 @@ class Scope:
     limits: Limits
     variables: Variables
     """The context variables that its runs start from, so that no request's leak into another's run."""
+    before_attempt: Callable[["Context"], Awaitable[None]] | None = None
+    """For a framework to set the context variables that the run's code will see."""
     open: bool = False
     """Whether programs may join as they are called. Only a family that dies with its process can allow it."""
 

@@ -127,7 +127,12 @@ class RunInfo:
 class Run:
     def __init__(self, worker: Worker, row: RunRow, scope: Scope | None = None) -> None:
         self._worker, self._scope = worker, scope or worker.scope_of(row)
+        self._identify(row)
+
+    def _identify(self, row: RunRow) -> None:
         self.id, self.root, self.program, self.conversation = row.id, row.root, row.program, row.conversation
+        self.guard: Callable[[Transaction], None] | None = None
+        """For Perdure's own doors: raises, in the same transaction, if no retry or fork may start now."""
         self.last_status = row.status
         """As it was when this handle was made."""
 
@@ -265,9 +270,14 @@ class Run:
     ) -> "Run":
         worker = self._worker
 
+        def guarded(tx: Transaction) -> RunRow:
+            if self.guard:
+                self.guard(tx)
+            return op(tx, *args, **kwargs)
+
         async def start() -> Run:
             await worker.flush(self.root)
-            row = await worker.db.write(op, *args, **kwargs)
+            row = await worker.db.write(guarded)
             if self._scope is not worker.scope or worker.claimant.roots is not None:
                 worker.scopes[row.root] = self._scope
                 worker.poke()

@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import socket
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
@@ -31,7 +31,7 @@ from perdure.engine.webhooks import Webhook, deliver
 from perdure.engine.worker import Worker
 from perdure.store import archive, erasure, outbox, reads, rows, workers
 from perdure.store.claims import ENDLESS, Claimant
-from perdure.store.database import connect, database_url
+from perdure.store.database import Database, connect, database_url
 from perdure.store.transaction import Notice, Transaction
 from perdure.store.workers import WorkerInfo
 
@@ -69,7 +69,7 @@ class Runtime:
         self,
         programs: Iterable[Program | HasProgram] = (),
         *,
-        database: str | None = None,
+        database: str | Database | None = None,
         concurrency: int = 100,
         deps: Callable[[Context], Any] | None = None,
         limits: Limits | None = None,
@@ -93,23 +93,28 @@ class Runtime:
             raise UsageError("Two schedules have the same name. Rename one.")
         if len({webhook.id for webhook in self._webhooks}) < len(self._webhooks):
             raise UsageError("Two webhooks have the same URL. Keep one.")
-        self.database, self.concurrency, self.queues = database, concurrency, queues
+        named = database is None or isinstance(database, str)
+        self._borrowed: Database | None = None if named else database  # type: ignore[assignment]
+        self.database: str | None = database if named else "memory:"  # type: ignore[assignment]
+        self.concurrency, self.queues = concurrency, queues
         self.own_runs_only, self.dispatch = own_runs_only, dispatch
         """These five can be changed until the runtime is opened."""
         self._deps, self.limits = deps, limits or Limits()
         self._lease_seconds = _setting(lease_seconds, "PERDURE_LEASE_SECONDS", 0.1, 86_400) or 15
         days = None if retention is None else clock.seconds_of(retention) / 86_400
         self._retention_days = _setting(days, "PERDURE_RETENTION_DAYS", 1e-6, 1e5)
+        self.before_attempt: Callable[[Context], Awaitable[None]] | None = None
         self._opened: Worker | None = None
 
     async def __aenter__(self) -> Self:
         if self._opened:
             raise UsageError("This runtime is already open.")
         url, queues = database_url(self.database), list(self.queues) if self.queues else None
+        db = self._borrowed or connect(url, self._lease_seconds)
         names = list(self.programs) if self.concurrency or self.dispatch else []
-        claimant = Claimant(new_id("worker"), ENDLESS if url == "memory:" else self._lease_seconds, names, queues)
-        scope = Scope(self.programs, self._deps, self.limits, copy_context())
-        worker = Worker(connect(url, self._lease_seconds), claimant, 0 if self.dispatch else self.concurrency, scope)
+        claimant = Claimant(new_id("worker"), self._lease_seconds if db.durable else ENDLESS, names, queues)
+        scope = Scope(self.programs, self._deps, self.limits, copy_context(), self.before_attempt)
+        worker = Worker(db, claimant, 0 if self.dispatch else self.concurrency, scope)
         worker.dispatch, worker.hints = self.dispatch, Hints.of(worker, url)
         if self.own_runs_only:
             worker.claimant = replace(claimant, roots=worker.scopes.keys())
@@ -190,6 +195,14 @@ class Runtime:
             for number, handler in earlier.items():
                 signal.signal(number, handler)
         return None
+
+    async def hand_over(self) -> None:
+        """Stop executing, as leaving the runtime would, but stay open to submit and watch."""
+        await self._worker.at_home(self._worker.hand_over())
+
+    async def drain(self) -> None:
+        """Return once every run that this runtime could execute has ended or waits. It is meant for tests."""
+        await self._worker.at_home(self._worker.drain())
 
     # Runs
 
@@ -343,6 +356,11 @@ class Runtime:
         return total
 
     # For Perdure's own doors. The store's operations are not part of the public API.
+
+    def notice(self, notice: Notice) -> None:
+        """Hear of a commit that was made on another connection of this process."""
+        if self._opened:
+            self._opened.notice(notice)
 
     def handle(self, row: rows.RunRow) -> Run:
         return Run(self._worker, row)

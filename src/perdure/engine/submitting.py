@@ -90,7 +90,14 @@ def new_submission(scope: Scope, program: str | Program | HasProgram, input: Any
     on_busy = options.get("on_busy", "queue")
     one_of("on_busy", on_busy, get_args(OnBusy))
     key = _optional("idempotency key", options.get("idempotency_key"))
-    return Submission(run, queued, on_busy, key, guard=options.get("guard"))
+    return Submission(
+        run,
+        queued,
+        on_busy,
+        key,
+        guard=options.get("guard"),
+        titles=getattr(scope.programs.get(name), "converses", False),
+    )
 
 
 def owner(tenant: str | None, user: str | None) -> tuple[str, str]:

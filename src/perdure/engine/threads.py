@@ -6,8 +6,8 @@ import contextvars
 import inspect
 import os
 import threading
-from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -22,13 +22,25 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1024, "perdure-call")
 
 
+calling: contextvars.ContextVar[Callable[[Callable[[], Any], bool], Awaitable[Any]] | None]
+calling = contextvars.ContextVar("perdure_calling", default=None)
+"""A framework's own way to make a call, given whether it is async. Django's looks after database connections."""
+
+
 async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a user's function: on the loop if it is async, else on a thread, so that it cannot block the loop."""
+    custom = calling.get()
     if inspect.iscoroutinefunction(function):
-        return await function(*args, **kwargs)
-    call = partial(contextvars.copy_context().run, _guard, partial(function, *args, **kwargs))
-    result = await asyncio.get_running_loop().run_in_executor(_pool(), call)
-    return await result if inspect.isawaitable(result) else result
+        return await (custom(partial(function, *args, **kwargs), True) if custom else function(*args, **kwargs))
+    call = partial(_guard, partial(function, *args, **kwargs))
+    result = await (custom(call, False) if custom else on_a_thread(call))
+    if not inspect.isawaitable(result):
+        return result
+    return await (custom(lambda: result, True) if custom else result)
+
+
+def on_a_thread(function: Callable[..., T], *args: Any) -> Awaitable[T]:
+    return asyncio.get_running_loop().run_in_executor(_pool(), contextvars.copy_context().run, function, *args)
 
 
 def _guard(call: Callable[[], Any]) -> Any:
@@ -65,6 +77,11 @@ def _background_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
+def in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    with _starting:
+        return asyncio.run_coroutine_threadsafe(coroutine, _background_loop())
+
+
 def block_on(coroutine: Coroutine[Any, Any, T], needs: asyncio.AbstractEventLoop | None = None) -> T:
     """Run a coroutine on Perdure's own loop and wait for it. `needs` is another loop that it depends on."""
     with _starting:
@@ -73,7 +90,7 @@ def block_on(coroutine: Coroutine[Any, Any, T], needs: asyncio.AbstractEventLoop
     if running and running in (loop, needs):
         coroutine.close()
         raise UsageError("This would block the event loop that it needs. In async code, await the async form.")
-    future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+    future = in_background(coroutine)
     try:
         return future.result()
     finally:

@@ -68,7 +68,7 @@ class Worker:
             self._heart = threading.Thread(target=self._beat, name="perdure-heartbeat", daemon=True)
             self._heart.start()
 
-    async def close(self) -> None:
+    async def hand_over(self) -> None:
         """Stop claiming, let running tools finish, and hand every run over."""
         self._closing = True
         clock.watchers.discard(self._clock_changed)
@@ -83,6 +83,19 @@ class Worker:
                 await asyncio.wait(self._tasks, timeout=left)
             for attempt in list(self.attempts.values()):
                 attempt.abandon()
+
+    async def drain(self) -> None:
+        while True:
+            self.poke()
+            while self._tasks:
+                await asyncio.wait(self._tasks)
+            outlook = await self.db.read(reads.outlook, self.claimant, (), ())
+            due = outlook.expiry_in is not None and outlook.expiry_in <= 0
+            if not (due or (outlook.ready and self._free()) or self._tasks):
+                return
+
+    async def close(self) -> None:
+        await self.hand_over()
         if self.hints:
             await self.hints.drain()
         for task in *self._tasks, *self._services:

@@ -124,7 +124,7 @@ def _restore(tx: Transaction, saved: _Run, parent: RunRow | None) -> RunRow:
         run.ended_at, run.error_code = last.timestamp, last.data.get("error", {}).get("code")
     if run.conversation and not parent:
         submissions.open_conversation(tx, run)
-        submissions.take_turn(tx, run, events[0].data.get("input"))
+        submissions.take_turn(tx, run)
     rows.insert(tx, run, events)
     for request in () if run.ended else undecided(events):
         requests.insert(tx, run, request)

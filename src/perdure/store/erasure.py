@@ -26,6 +26,12 @@ def erase_user(tx: Transaction, tenant: str, user: str) -> int:
     return count
 
 
+def erase_user_everywhere(tx: Transaction, user: str) -> int:
+    """For applications whose users' names are unique across tenants."""
+    owners = [f"SELECT tenant FROM perdure_{table} WHERE user_id = ?" for table in ("runs", "files", "spent")]
+    return sum(erase_user(tx, tenant, user) for (tenant,) in tx.rows(" UNION ".join(owners), [user] * len(owners)))
+
+
 def prune(tx: Transaction, before: float, limit: int) -> int:
     """Erase up to `limit` conversations and `limit` other families that were over by `before`.
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from perdure.core.errors import NotFound
 from perdure.core.events import Event
+from perdure.core.ids import new_id
 from perdure.store import rows
 from perdure.store.rows import RunRow
 from perdure.store.transaction import BATCH_ROWS, Transaction, marks, row_marks
@@ -53,6 +54,23 @@ def rate(tx: Transaction, run_id: str, author: str, score: int, comment: str | N
 
 def ratings(tx: Transaction, run_id: str) -> list[tuple[str, int, str | None]]:
     return tx.rows("SELECT author, score, comment FROM perdure_feedback WHERE run = ? ORDER BY created_at", (run_id,))
+
+
+def adopt(tx: Transaction, visitor: str, tenant: str, user: str) -> None:
+    """Give all that an anonymous visitor has to the user that they have logged in as."""
+    clashes = tx.rows(
+        """SELECT id FROM perdure_conversations WHERE tenant = '' AND user_id = ?
+             AND id IN (SELECT id FROM perdure_conversations WHERE tenant = ? AND user_id = ?)""",
+        (visitor, tenant, user),
+    )
+    theirs = "tenant = '' AND user_id = ?"
+    for (old,) in clashes:
+        new = new_id("conv")
+        for table, column in ("conversations", "id"), ("conversations", "base"), ("runs", "conversation"):
+            tx.run(f"UPDATE perdure_{table} SET {column} = ? WHERE {theirs} AND {column} = ?", (new, visitor, old))
+    tx.run(f"DELETE FROM perdure_keys WHERE {theirs}", (visitor,))
+    for table in "conversations", "runs", "files", "spent":
+        tx.run(f"UPDATE perdure_{table} SET tenant = ?, user_id = ? WHERE {theirs}", (tenant, user, visitor))
 
 
 # Conversations

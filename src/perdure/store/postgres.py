@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from perdure.core.errors import StoreError, UsageError, missing_extra
 from perdure.core.failures import mask_secrets
-from perdure.store.transaction import Contended, Transaction, row_marks
+from perdure.store.transaction import Contended, PostgresTransaction, Transaction, row_marks
 
 try:
     import psycopg
@@ -64,12 +64,8 @@ def _around_marks(sql: str) -> list[bytes]:
     return sql.encode().split(b"?")
 
 
-class _Transaction(Transaction):
+class _Transaction(PostgresTransaction):
     __slots__ = ("_begun", "_prelude", "_prepared", "_transformer", "_unsent")
-
-    for_update = " FOR UPDATE"
-    skip_locked = " FOR UPDATE SKIP LOCKED"
-    disposable = "UNLOGGED"
 
     def __init__(
         self, connection: Any, now: float, transformer: Any, prelude: bytes, prepared: dict[Any, bytes] | None
@@ -137,14 +133,6 @@ class _Transaction(Transaction):
             prepared[update, types] = name
         texts = [None if value is None else str(value).encode() for value in values]
         return self._read(self.cursor.pgconn.exec_prepared(name, texts))
-
-    def serialize(self, purpose: str) -> None:
-        self.run("SELECT pg_advisory_xact_lock(hashtext(?))", (f"perdure {purpose}",))
-
-    def has_table(self, name: str) -> bool:
-        return bool(
-            self.row("SELECT count(*) FROM pg_class WHERE relname = ? AND pg_table_is_visible(oid)", (name,))[0]
-        )
 
 
 class Postgres:

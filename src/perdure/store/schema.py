@@ -2,7 +2,8 @@
 That is why every query names its columns.
 
 Payloads are TEXT, because `jsonb` refuses NUL and reorders keys, which would lose a provider's prompt
-cache after a resume. An absent tenant or user is '', so that owners can be part of unique keys.
+cache after a resume. An absent tenant or user is '', so that owners can be part of unique keys. A
+conversation's `uid` is its first run's id, for tools such as Django's admin that need a key of one column.
 """
 
 from perdure.core.errors import UsageError
@@ -58,7 +59,7 @@ CREATE INDEX perdure_requests_open ON perdure_requests (expires_at) WHERE expire
 
 CREATE TABLE perdure_conversations (
     tenant TEXT NOT NULL, user_id TEXT NOT NULL, id TEXT NOT NULL, title TEXT, active_run TEXT,
-    turns INTEGER NOT NULL, base TEXT, base_turn INTEGER,
+    uid TEXT NOT NULL UNIQUE, turns INTEGER NOT NULL, base TEXT, base_turn INTEGER,
     created_at DOUBLE PRECISION NOT NULL, updated_at DOUBLE PRECISION NOT NULL,
     PRIMARY KEY (tenant, user_id, id)
 );

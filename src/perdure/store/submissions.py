@@ -33,6 +33,8 @@ class Submission:
     claimant: Claimant | None = None
     """A worker with a free slot, which takes the lease in the same transaction."""
     inherited: Sequence[Entry] = ()
+    titles: bool = False
+    """Whether its input is something that a user said, and so may be its conversation's title."""
     guard: Callable[[Transaction], None] | None = None
     """Raises if the run may not start now. It is not asked of one that waits its turn."""
 
@@ -50,7 +52,7 @@ def submit(tx: Transaction, submission: Submission) -> Claim:
             if submission.on_busy == "steer" and active.program == run.program and active.stop in (None, "pause"):
                 return _steer(tx, active, submission)
             _make_way(tx, active, submission.on_busy)
-        my_turn = take_turn(tx, run, submission.queued["input"])
+        my_turn = take_turn(tx, run, submission.queued["input"] if submission.titles else None)
     if my_turn and submission.guard:
         submission.guard(tx)
     if my_turn and submission.claimant and not run.start_at:
@@ -71,7 +73,9 @@ def start_child(tx: Transaction, submission: Submission) -> None:
     parent = rows.lock(tx, submission.run.parent or "")
     parent.dependants += 1
     rows.save(tx, parent)
-    child = submit(tx, submission).run
+    # The parent's row has the say, since an anonymous user's runs change hands at login.
+    owned = replace(submission.run, tenant=parent.tenant, user_id=parent.user_id, conversation=parent.conversation)
+    child = submit(tx, replace(submission, run=owned)).run
     if parent.stop:
         lifecycle.request_stop(tx, child.id, "pause" if parent.stop == "pause" else "cancel")
 
@@ -185,10 +189,10 @@ def open_conversation(tx: Transaction, run: RunRow, base: RunRow | None = None) 
     """Lock a run's conversation, creating it if it is new. With `base`, it inherits the turns before that run."""
     history = (base.conversation, base.turn) if base else (None, None)
     tx.run(
-        """INSERT INTO perdure_conversations (tenant, user_id, id, base, base_turn, created_at, updated_at, turns)
-           VALUES (?, ?, ?, ?, ?, ?, ?, 0)
+        """INSERT INTO perdure_conversations (tenant, user_id, id, base, base_turn, created_at, updated_at, uid, turns)
+           VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0)
            ON CONFLICT (tenant, user_id, id) DO UPDATE SET updated_at = excluded.updated_at""",
-        (run.tenant, run.user_id, run.conversation, *history, tx.time, tx.time),
+        (run.tenant, run.user_id, run.conversation, *history, tx.time, tx.time, run.id),
     )
 
 
@@ -208,7 +212,7 @@ def _make_way(tx: Transaction, active: RunRow, on_busy: OnBusy) -> None:
             lifecycle.request_stop(tx, run.id, "cancel")
 
 
-def take_turn(tx: Transaction, run: RunRow, input: Any) -> bool:
+def take_turn(tx: Transaction, run: RunRow, input: Any = None) -> bool:
     """Give a run the next place in its conversation, and say whether it may start now."""
     text = input[0] if isinstance(input, list) and input else input
     title = (

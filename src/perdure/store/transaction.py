@@ -82,6 +82,20 @@ class Transaction:
         return passed
 
 
+class PostgresTransaction(Transaction):
+    __slots__ = ()
+
+    for_update = " FOR UPDATE"
+    skip_locked = " FOR UPDATE SKIP LOCKED"
+    disposable = "UNLOGGED"
+
+    def serialize(self, purpose: str) -> None:
+        self.run("SELECT pg_advisory_xact_lock(hashtext(?))", (f"perdure {purpose}",))
+
+    def has_table(self, name: str) -> bool:
+        return bool(self.row("SELECT 1 FROM pg_class WHERE relname = ? AND pg_table_is_visible(oid)", (name,)))
+
+
 BATCH_ROWS = 500
 """Keeps a statement under every database's limit on parameters."""
 

@@ -266,7 +266,7 @@ class _Exchange:
             if call.runtime.own_runs_only:
                 call.runtime.adopt(run)
             frames = self.follow(run, seconds, fresh=self.owns_run and not params.state)
-            response = call.api.streams.response(call.identity, frames, resumable=False)
+            response = call.api.streams.response(call, frames, resumable=False)
         except ValidationError as error:
             return Response(200, self.reply(tools.refusal(f"The arguments are not valid: {explain(error)}.")))
         except PerdureError as error:

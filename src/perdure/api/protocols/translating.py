@@ -111,7 +111,7 @@ def stream(call: Call, frames: Frames, failure: Callable[[Problem], Sequence[Fra
         if problem:
             yield failure(problem)
 
-    response = call.api.streams.response(call.identity, watched(), resumable=False)
+    response = call.api.streams.response(call, watched(), resumable=False)
     assert response.frames
     response.frames = ended(response.frames)
     return response

@@ -1,0 +1,65 @@
+"""The `PERDURE` setting, and the programs in the apps' `agents.py`. Both are read on first use."""
+
+from dataclasses import fields
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from django.apps import apps
+from django.conf import settings
+from django.utils.module_loading import import_string, module_has_submodule
+
+from perdure.agent.agent import Agent
+from perdure.api import Quota, Settings
+from perdure.core.limits import Limits
+from perdure.engine.program import Program, Workflow, register
+
+DEFAULTS: dict[str, Any] = {
+    "DATABASE": "default",
+    "CONCURRENCY": 100,
+    "THREADS": 20,
+    "DEPS": None,
+    "TENANT": None,
+    "LIMITS": None,
+    "LEASE_SECONDS": None,
+    "RETENTION_DAYS": None,
+    "SCHEDULES": (),
+    "WEBHOOKS": (),
+}
+API_KEYS = [field.name.upper() for field in fields(Settings)]
+_IMPORTED = ("DEPS", "TENANT", "SCHEDULES", "WEBHOOKS", "IDENTIFY", "LIMITER")
+"""These may be dotted paths, since a settings module cannot import models."""
+
+
+def given() -> dict[str, Any]:
+    return getattr(settings, "PERDURE", {})
+
+
+@cache
+def get(key: str) -> Any:
+    value = given().get(key, DEFAULTS.get(key))
+    if key in _IMPORTED and isinstance(value, str):
+        return import_string(value)
+    kind = {"LIMITS": Limits, "QUOTA": Quota}.get(key)
+    return kind(**value) if kind and isinstance(value, dict) else value
+
+
+def api_settings() -> Settings:
+    return Settings(**{key.lower(): get(key) for key in API_KEYS if key in given()})
+
+
+@cache
+def programs() -> dict[str, Program]:
+    found: dict[str, Program] = {}
+    for app in apps.get_app_configs():
+        if module_has_submodule(app.module, "agents"):
+            values = vars(import_module(f"{app.name}.agents")).values()
+            # type(), because isinstance would wake lazy proxies.
+            register(found, [value for value in values if issubclass(type(value), Agent | Workflow)])
+    return found
+
+
+def forget(setting: str, **_: Any) -> None:
+    if setting in ("PERDURE", "INSTALLED_APPS"):
+        get.cache_clear()
+        programs.cache_clear()

@@ -1,0 +1,123 @@
+"""Perdure's tables in one of Django's databases.
+
+A worker has connections of its own, made from the same settings. Whatever the application asks for runs on
+Django's connection instead, so that it is part of the surrounding transaction.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from contextvars import copy_context
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+from urllib.parse import quote, urlencode
+
+from asgiref.sync import sync_to_async
+from django.db import connections, transaction
+
+from perdure.core.errors import UsageError
+from perdure.django import conf
+from perdure.store import leases
+from perdure.store.database import Listener
+from perdure.store.transaction import Notice, PostgresTransaction, Transaction
+
+P = ParamSpec("P")
+T = TypeVar("T")
+VENDORS = ("sqlite", "postgresql")
+_NOT_FOR_LIBPQ = ("context", "cursor_factory", "prepare_threshold", "row_factory", "autocommit")
+
+listeners: list[Listener] = []
+"""Told what this process committed on Django's connection."""
+
+
+def alias() -> str:
+    return str(conf.get("DATABASE"))
+
+
+def url() -> str:
+    """Read late, because tests replace the database's name."""
+    connection = connections[alias()]
+    if connection.vendor == "sqlite":
+        if connection.is_in_memory_db():  # type: ignore[attr-defined]
+            raise UsageError("A worker cannot reach a database in memory. In tests, call perdure.testing.drain().")
+        return f"sqlite:///{Path(connection.settings_dict['NAME']).absolute()}"
+    if connection.vendor != "postgresql":
+        raise UsageError(f"Perdure cannot be stored on {connection.vendor}. See `manage.py check` for the remedy.")
+    options = {k: v for k, v in connection.get_connection_params().items() if k not in _NOT_FOR_LIBPQ}
+    if role := connection.settings_dict["OPTIONS"].get("assume_role"):
+        options["options"] = f"{options.get('options', '')} -c role={role}".strip()
+    return f"postgresql://?{urlencode(options, quote_via=quote)}"
+
+
+@lru_cache(maxsize=512)
+def _for_django(sql: str) -> str:
+    return sql.replace("%", "%%").replace("?", "%s")
+
+
+class _OnSQLite(Transaction):
+    __slots__ = ()
+
+    def run(self, sql: str, parameters: Sequence[Any] = ()) -> None:
+        self.cursor.execute(_for_django(sql), list(parameters))
+
+
+class _OnPostgres(_OnSQLite, PostgresTransaction):
+    __slots__ = ()
+
+
+def transaction_on(cursor: Any) -> Transaction:
+    if cursor.db.vendor == "sqlite":
+        return _OnSQLite(cursor, time.time())
+    cursor.execute("SELECT CAST(extract(epoch FROM clock_timestamp()) AS DOUBLE PRECISION)")
+    return _OnPostgres(cursor, cursor.fetchone()[0])
+
+
+def perform(op: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Run one of the store's operations on this thread's connection. Workers hear of it once it has committed."""
+    result, notice = _transact(lambda tx: op(tx, *args, **kwargs))
+    if notice.changed or notice.woke:
+        for listener in listeners:
+            transaction.on_commit(partial(listener, notice), alias())
+    return result
+
+
+def _transact(body: Callable[[Transaction], T]) -> tuple[T, Notice]:
+    with transaction.atomic(alias()), connections[alias()].cursor() as cursor:
+        tx = transaction_on(cursor)
+        return body(tx), tx.notice
+
+
+def take_write_locks_early(connection: Any, **_: Any) -> None:
+    """On SQLite, a transaction that reads and then writes fails at once if a worker committed in between."""
+    if (
+        connection.alias == alias()
+        and connection.vendor == "sqlite"
+        and not getattr(connection, "transaction_mode", None)
+    ):
+        connection._start_transaction_under_autocommit = lambda: connection.cursor().execute("BEGIN IMMEDIATE")
+
+
+class Borrowed:
+    """A `Database` on the connection of a test, whose transaction no other connection can see into."""
+
+    durable = False
+
+    async def open(self, listener: Listener) -> None:
+        self._listener, self._variables = listener, copy_context()
+
+    async def close(self) -> None:
+        """The connection is the test's."""
+
+    async def write(self, op: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        # asgiref finds the test's thread through context variables, which a worker's own tasks do not have.
+        call = sync_to_async(_transact)(lambda tx: op(tx, *args, **kwargs))
+        result: T
+        result, notice = await asyncio.create_task(call, context=self._variables.copy())
+        self._listener(notice)
+        return result
+
+    read = write
+
+    async def append(self, write: leases.Write) -> leases.Receipt | None:
+        return (await self.write(leases.append, [write]))[0]

@@ -1,0 +1,156 @@
+"""This process's runtime and API. They live on Perdure's own event loop, whatever serves Django."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from contextvars import Context
+from typing import Any, TypeVar
+
+from asgiref.sync import async_to_sync
+
+from perdure.api import Api
+from perdure.core.errors import UsageError
+from perdure.core.failures import describe
+from perdure.django import calling, conf, database, users
+from perdure.engine import threads
+from perdure.engine.runtime import Runtime
+
+T = TypeVar("T")
+log = logging.getLogger("perdure")
+_RETRY_SECONDS = 5
+
+
+def in_tests() -> bool:
+    """Whether Django's test runner or pytest-django has set up this process."""
+    return hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")
+
+
+def new_runtime(**options: Any) -> Runtime:
+    """A runtime as the settings describe it. Keywords replace its arguments."""
+    days = conf.get("RETENTION_DAYS")
+    described = {
+        "concurrency": conf.get("CONCURRENCY"),
+        "deps": conf.get("DEPS"),
+        "limits": conf.get("LIMITS"),
+        "lease_seconds": conf.get("LEASE_SECONDS"),
+        "schedules": conf.get("SCHEDULES"),
+        "webhooks": conf.get("WEBHOOKS"),
+        "retention": days and days * 86_400,
+    }
+    if "database" not in options:
+        options["database"] = database.url()
+    runtime = Runtime(conf.programs().values(), **described | options)
+    runtime.before_attempt = users.restore_locale
+    return runtime
+
+
+class Host:
+    def __init__(self, runtime: Runtime) -> None:
+        self.pid, self.runtime, self.signals = os.getpid(), runtime, False
+        # Nothing that runs here may inherit a request's variables, such as its thread for the ORM.
+        self._variables = Context()
+        self._variables.run(threads.calling.set, calling.in_a_worker)
+        self.api = Api(runtime, conf.api_settings())
+        self.block_on(self.api.__aenter__())
+        database.listeners.append(runtime.notice)
+        # Ordinary exit handlers come after Python has shut its thread pools, too late for a tool to finish.
+        threading._register_atexit(self.close)  # type: ignore[attr-defined]
+
+    def block_on(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return self._variables.copy().run(threads.block_on, coroutine)
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
+        """For a caller on another event loop."""
+        return asyncio.wrap_future(self._variables.copy().run(threads.in_background, coroutine))
+
+    def close(self) -> None:
+        if self.pid == os.getpid() and self.runtime.is_open:
+            database.listeners.remove(self.runtime.notice)
+            self.block_on(self.api.__aexit__())
+
+    def hand_over_on_signal(self) -> None:
+        """An ASGI server may wait for streams that never end, and then die with no exit handler."""
+
+        async def hand_over() -> None:
+            await self.runtime.hand_over()
+            self.api.streams.drain()
+
+        def handle(number: int, frame: object) -> None:
+            for caught, handler in earlier.items():
+                signal.signal(caught, handler)
+            future = self._variables.copy().run(threads.in_background, hand_over())
+            future.add_done_callback(lambda _: os.kill(os.getpid(), number))
+
+        first, self.signals = not self.signals, True
+        if first and threading.current_thread() is threading.main_thread():
+            earlier = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+            for number in earlier:
+                signal.signal(number, handle)
+
+
+_lock = threading.Lock()
+_hosts: dict[bool, Host] = {}
+"""By whether it serves. One that does not only watches runs, for a shell or a task that waits for a result."""
+_failed_at = -float(_RETRY_SECONDS)
+
+
+def current(*, serving: bool) -> Host:
+    with _lock:
+        for host in _hosts.get(True), _hosts.get(serving):
+            if host and host.pid == os.getpid():
+                return host
+        quiet = {} if serving else {"concurrency": 0, "own_runs_only": True}
+        host = _hosts[serving] = Host(new_runtime(**quiet))
+        return host
+
+
+def start() -> None:
+    """Execute runs in this process from now on. Its first request does the same, so this only makes it sooner."""
+    if not in_tests():
+        current(serving=True)
+
+
+def on_request(scope: Any = None, **_: Any) -> None:
+    global _failed_at
+    host = _hosts.get(True)
+    if (host and host.pid == os.getpid() and (host.signals or not scope)) or in_tests():
+        return
+    if time.monotonic() - _failed_at < _RETRY_SECONDS:
+        return
+    try:
+        host = current(serving=True)
+    except Exception as error:  # the boundary: the rest of the site must go on
+        _failed_at = time.monotonic()
+        log.error("Perdure could not start, and will try again: %s", describe(error)["message"])
+        return
+    if scope:
+
+        async def on_the_main_thread() -> None:
+            host.hand_over_on_signal()
+
+        async_to_sync(on_the_main_thread)()
+
+
+@asynccontextmanager
+async def on_test_connection(concurrency: int) -> AsyncIterator[Runtime]:
+    if not in_tests():
+        raise UsageError("This is for tests, under Django's test runner or pytest-django.")
+    outer = threads.calling.set(calling.in_a_test)
+    try:
+        quiet = {"schedules": (), "webhooks": (), "retention": None}
+        async with new_runtime(database=database.Borrowed(), concurrency=concurrency, **quiet) as runtime:
+            yield runtime
+    finally:
+        threads.calling.reset(outer)
+
+
+async def adrain() -> None:
+    """Execute the test database's runs until each has ended or waits."""
+    async with on_test_connection(100) as runtime:
+        await runtime.drain()

@@ -1,0 +1,110 @@
+"""Read-only views of Perdure's tables. The store's SQL makes the tables, and only its operations change them.
+
+They are managed in Django's state, so that `flush` and `TransactionTestCase` empty them.
+"""
+
+from typing import Any, NoReturn
+
+from django.db import models
+
+from perdure.core.errors import UsageError
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise UsageError("Perdure's rows change only through its operations. Use perdure.django.get_run(id).")
+
+
+class _ReadOnlySet(models.QuerySet[Any]):
+    update = delete = bulk_create = _refuse
+
+
+class _Nothing(models.Manager[Any]):
+    def get_queryset(self) -> models.QuerySet[Any]:
+        return super().get_queryset().none()
+
+
+class Stored(models.Model):
+    _undumped = _Nothing()
+    """The default manager, which `dumpdata` reads. These models lack columns, so no dump of them could be loaded."""
+    objects = _ReadOnlySet.as_manager()
+
+    class Meta:
+        abstract = True
+
+    save = delete = _refuse
+
+
+class Run(Stored):
+    id = models.TextField(primary_key=True)
+    program = models.TextField()
+    root = models.TextField()
+    parent = models.TextField(null=True)
+    status = models.TextField()
+    tenant = models.TextField()
+    user_id = models.TextField()
+    conversation = models.TextField(null=True)
+    queue = models.TextField()
+    error_code = models.TextField(null=True)
+    created_at = models.FloatField()
+    ended_at = models.FloatField(null=True)
+    input_tokens = models.BigIntegerField()
+    output_tokens = models.BigIntegerField()
+    cost = models.FloatField(null=True)
+
+    class Meta:
+        db_table = "perdure_runs"
+        default_permissions = ("view", "change")
+        permissions = (("operate", "Can act as an operator of the agents' API"),)
+
+
+class Conversation(Stored):
+    uid = models.TextField(primary_key=True)
+    name = models.TextField(db_column="id")
+    tenant = models.TextField()
+    user_id = models.TextField()
+    title = models.TextField(null=True)
+    active_run = models.TextField(null=True)
+    turns = models.IntegerField()
+    created_at = models.FloatField()
+    updated_at = models.FloatField()
+
+    class Meta:
+        db_table = "perdure_conversations"
+        default_permissions = ("view", "delete")
+
+
+class Approval(Stored):
+    """An approval or a question. It is open while it has `expires_at`, and only open ones have unique ids."""
+
+    id = models.TextField(primary_key=True)
+    run = models.TextField()
+    root = models.TextField()
+    seq = models.IntegerField()
+    expires_at = models.FloatField(null=True)
+
+    class Meta:
+        db_table = "perdure_requests"
+        default_permissions = ("view", "change")
+
+
+_FIRST_COLUMNS = {
+    "counters": "key",
+    "drafts": "run",
+    "events": "run",
+    "feedback": "run",
+    "files": "id",
+    "keys": "key",
+    "outbox": "id",
+    "programs": "name",
+    "receivers": "id",
+    "schedules": "name",
+    "secrets": "name",
+    "signals": "run",
+    "spent": "program",
+    "workers": "id",
+}
+"""The other tables, which have a model only so that they are emptied too."""
+for _table, _column in _FIRST_COLUMNS.items():
+    _meta = type("Meta", (), {"db_table": f"perdure_{_table}", "default_permissions": ()})
+    _key = models.TextField(primary_key=True, db_column=_column)
+    type(f"{_table.title()}Table", (Stored,), {"__module__": __name__, "Meta": _meta, "id": _key})

@@ -1,0 +1,59 @@
+"""Django's users as the owners of runs. A run's user is the primary key, as a string."""
+
+from contextlib import suppress
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.contrib.auth import get_user_model
+from django.core.exceptions import ValidationError
+from django.utils import timezone, translation
+
+from perdure.core.audience import Identity
+from perdure.django import conf, database
+from perdure.engine.context import Context
+from perdure.store import erasure
+
+OPERATE = "perdure.operate"
+LOCALE = "django"
+"""The key in a run's metadata."""
+
+
+def get_user(ctx: Context) -> Any:
+    """The run's user as it is in the database now, or an `AnonymousUser`."""
+    from django.contrib.auth.models import AnonymousUser
+
+    try:
+        return get_user_model()._default_manager.filter(pk=ctx.user).first() or AnonymousUser()
+    except (ValueError, ValidationError):  # it cannot be a primary key, as an anonymous session's cannot
+        return AnonymousUser()
+
+
+async def aget_user(ctx: Context) -> Any:
+    return await sync_to_async(get_user)(ctx)
+
+
+def tenant_of(user: Any) -> str | None:
+    tenant = conf.get("TENANT")(user) if conf.get("TENANT") else None
+    return None if tenant is None else str(tenant)
+
+
+def identity_of(user: Any) -> Identity:
+    return Identity(str(user.pk), tenant_of(user), user.has_perm(OPERATE), claims={"user": user}, owns_runs=True)
+
+
+def locale() -> dict[str, Any]:
+    return {LOCALE: {"language": translation.get_language(), "timezone": timezone.get_current_timezone_name()}}
+
+
+async def restore_locale(ctx: Context) -> None:
+    """Both live in context variables, which the run's tools inherit."""
+    stored = ctx.metadata.get(LOCALE)
+    if isinstance(stored, dict):
+        if isinstance(language := stored.get("language"), str) and translation.check_for_language(language):
+            translation.activate(language)
+        with suppress(ValueError, KeyError, OSError):  # a fixed offset has a name that is no zone's
+            timezone.activate(stored.get("timezone"))  # type: ignore[arg-type]
+
+
+def erase(instance: Any, **_: Any) -> None:
+    database.perform(erasure.erase_user_everywhere, str(instance.pk))
