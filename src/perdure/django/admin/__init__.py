@@ -1,0 +1,1 @@
+"""Django's admin for runs, conversations and approvals."""
