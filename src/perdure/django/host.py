@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Coroutine
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from contextvars import Context
 from typing import Any, TypeVar
@@ -65,9 +66,12 @@ class Host:
     def block_on(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return self._variables.copy().run(threads.block_on, coroutine)
 
+    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return self._variables.copy().run(threads.in_background, coroutine)
+
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
         """For a caller on another event loop."""
-        return asyncio.wrap_future(self._variables.copy().run(threads.in_background, coroutine))
+        return asyncio.wrap_future(self.spawn(coroutine))
 
     def close(self) -> None:
         if self.pid == os.getpid() and self.runtime.is_open:
@@ -84,7 +88,7 @@ class Host:
         def handle(number: int, frame: object) -> None:
             for caught, handler in earlier.items():
                 signal.signal(caught, handler)
-            future = self._variables.copy().run(threads.in_background, hand_over())
+            future = self.spawn(hand_over())
             future.add_done_callback(lambda _: os.kill(os.getpid(), number))
 
         first, self.signals = not self.signals, True
