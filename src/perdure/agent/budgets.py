@@ -110,6 +110,8 @@ class Meter:
 
     async def respond(self, request: ModelRequest, call: Callable[[ModelRequest], Awaitable[Reply]]) -> Reply:
         """Make a call if every budget has room for its input, and let it write no more than is left."""
+        if models.directory:  # a hook may have chosen the model
+            await models.directory.prepare(request.model)
         price = getattr(request.model, "price", None)
         if any(terms["cost"] is not None for terms in self._terms) and not models.priced(request.model):
             raise UsageError(

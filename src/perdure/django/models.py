@@ -8,6 +8,11 @@ from typing import Any, NoReturn
 from django.db import models
 
 from perdure.core.errors import UsageError
+from perdure.django.credentials import Credential as Credential
+from perdure.django.directory import directory
+from perdure.django.entries import ModelEntry as ModelEntry
+
+directory.install()  # before any app's ready(), which may import an agent that names an entry
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:

@@ -3,7 +3,7 @@
 import os
 from functools import lru_cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from perdure.core.errors import UsageError
 from perdure.core.model import Model
@@ -57,6 +57,19 @@ allowed: bool = True
 """While this is False, every real model refuses to be called."""
 
 
+class Directory(Protocol):
+    """Models that are described in a database, as the Django app's are."""
+
+    def model(self, name: str) -> Model:
+        """What `db:name` stands for, or with "" the default. It must not wait for the database."""
+
+    async def prepare(self, model: str | Model | None) -> None:
+        """If the model is one of these or wraps one, bring its name, price and window up to date."""
+
+
+directory: Directory | None = None
+
+
 def check_allowed(name: str) -> None:
     if not allowed:
         raise UsageError(
@@ -66,7 +79,9 @@ def check_allowed(name: str) -> None:
 
 
 def resolve(model: str | Model | None) -> Model:
-    """Return the model that `provider:name` stands for. None means the one in PERDURE_MODEL."""
+    """Return the model that `provider:name` stands for. None means the directory's default, or PERDURE_MODEL."""
+    if model is None and directory:
+        return directory.model("")
     if model is None and not (model := os.environ.get("PERDURE_MODEL")):
         raise UsageError(
             "No model is named. Pass model='provider:name', such as 'openai:gpt-4o-mini', or set PERDURE_MODEL."
@@ -106,6 +121,10 @@ def _named(text: str) -> Model:
     provider, _, name = text.partition(":")
     if provider == "local":
         return cast(Model, import_module("perdure.models.local").LocalModel(name))
+    if provider == "db" and name:
+        if not directory:
+            raise UsageError(f"{text!r} names an entry in Django's database. Add 'perdure.django' to INSTALLED_APPS.")
+        return directory.model(name)
     if provider in SERVICES and name:
         return cast(Model, __getattr__(SERVICES[provider].wire)(name, service=provider))
     raise UsageError(
