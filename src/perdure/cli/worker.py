@@ -1,6 +1,5 @@
 """`worker`: processes that execute an app's runs until they are stopped."""
 
-import logging
 import os
 import sys
 from dataclasses import asdict
@@ -9,9 +8,9 @@ import click
 
 from perdure import Runtime, UsageError
 from perdure.cli.apps import database_option, json_option, load, opened
-from perdure.cli.supervisor import LINK_VARIABLE, Link, supervise
 from perdure.cli.terminal import note, table, write_json
 from perdure.core.ids import check_name
+from perdure.engine.supervisor import Link, supervise
 from perdure.store.database import database_url
 
 
@@ -41,11 +40,11 @@ def worker(
         raise click.UsageError("Name the app whose runs to execute, as in: perdure worker agents.py")
     elif os.name != "posix":
         raise UsageError("`perdure worker` needs Linux or macOS. Elsewhere, await `runtime.work()` in a script.")
-    elif fd := os.environ.pop(LINK_VARIABLE, None):
-        _work(Link(int(fd)), app, database, concurrency, [check_name("queue", queue) for queue in queues])
+    elif link := Link.inherited():
+        _work(link, app, database, concurrency, [check_name("queue", queue) for queue in queues])
     else:
         # -P keeps a file in the working directory from standing in for one of Perdure's own imports.
-        sys.exit(supervise([sys.executable, "-P", "-u", "-m", "perdure", *sys.argv[1:]], processes))
+        sys.exit(supervise([sys.executable, "-P", "-u", "-m", "perdure", *sys.argv[1:]], processes, note))
 
 
 def _work(link: Link, app: str, database: str | None, concurrency: int | None, queues: list[str]) -> None:
@@ -55,13 +54,7 @@ def _work(link: Link, app: str, database: str | None, concurrency: int | None, q
     runtime.concurrency = concurrency or runtime.concurrency
     if database_url(runtime.database) == "memory:":
         raise UsageError("Nothing can submit to a worker whose database is in memory. Pass --database URL.")
-    logging.basicConfig(format="%(asctime)s worker %(process)d %(levelname)s %(message)s")  # unless the app did
-    # Tried before any run is claimed, so that a run that kills this process is never taken for a bad setup.
-    with Runtime(database=runtime.database, concurrency=0, own_runs_only=True):
-        link.ready(runtime.limits.shutdown_seconds + 10)
-    with runtime:
-        link.stopping.wait()
-    link.drained.set()
+    link.work(runtime)
 
 
 def _list(database: str | None, app: str | None, as_json: bool) -> None:

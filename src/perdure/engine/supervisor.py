@@ -4,6 +4,7 @@ Each child holds one end of a socket pair. The other end closes when the supervi
 and that is the child's order to drain.
 """
 
+import logging
 import os
 import select
 import signal
@@ -11,15 +12,22 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Self
 
-from perdure.cli.terminal import count, note
+from perdure.engine.runtime import Runtime
 
 _TICK_SECONDS = 0.1
 _MOST_PAUSE_SECONDS = 30
 """A child that lives this long is healthy, and is restarted at once."""
-LINK_VARIABLE = "PERDURE_SUPERVISOR_FD"
+_LINK_VARIABLE = "PERDURE_SUPERVISOR_FD"
+Note = Callable[[str, str], None]
+"""Shows a line to the operator, in a colour or with "" in none."""
+
+
+def _workers(number: int) -> str:
+    return f"{number} worker{'s' * (number != 1)}"
 
 
 def _catch_signals() -> list[int]:
@@ -34,7 +42,7 @@ class _Child:
     def __init__(self, command: Sequence[str], pause: float = 0) -> None:
         self.link, theirs = socket.socketpair()
         with theirs:
-            env = os.environ | {LINK_VARIABLE: str(theirs.fileno())}
+            env = os.environ | {_LINK_VARIABLE: str(theirs.fileno())}
             # In a group of its own, so that Ctrl-C does not reach the programs that its tools are running.
             self.process = subprocess.Popen(
                 command, env=env, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], process_group=0
@@ -50,7 +58,7 @@ class _Child:
             self._report += self.link.recv(64)
         return float(self._report or 0)
 
-    def replacement(self, command: Sequence[str]) -> "_Child":
+    def replacement(self, command: Sequence[str], note: Note) -> "_Child":
         """Itself, until it has died and its pause is over."""
         now = time.monotonic()
         if self.restart_at is None and (code := self.process.poll()) is not None:
@@ -65,7 +73,7 @@ class _Child:
         return _Child(command, self.pause)
 
 
-def supervise(command: Sequence[str], processes: int) -> int:
+def supervise(command: Sequence[str], processes: int, note: Note) -> int:
     """Run until SIGINT or SIGTERM, and return the exit code."""
     caught = _catch_signals()
     children = [first := _Child(command)]  # alone, so that a broken app is reported once
@@ -74,23 +82,23 @@ def supervise(command: Sequence[str], processes: int) -> int:
             code = first.process.poll()
             if first.drain_seconds():
                 children += [_Child(command) for _ in range(processes - 1)]
-                note(f"Started {count(processes, 'worker')}.", "")
+                note(f"Started {_workers(processes)}.", "")
                 break
             if code is not None:
                 note(f"The worker could not start (exit code {code}), so none is running.", "red")
                 return 1
             time.sleep(_TICK_SECONDS)
         while not caught:
-            children = [child.replacement(command) for child in children]
+            children = [child.replacement(command, note) for child in children]
             time.sleep(_TICK_SECONDS)
         note("Stopping once the running tools have finished. Signal again to stop at once.", "")
-        return _drain(children, caught)
+        return _drain(children, caught, note)
     finally:
         for child in children:
             child.link.close()
 
 
-def _drain(children: list[_Child], caught: list[int]) -> int:
+def _drain(children: list[_Child], caught: list[int], note: Note) -> int:
     give_up = time.monotonic() + max(child.drain_seconds() for child in children) + 5
     living = [child.process for child in children if child.process.poll() is None]
     for child in children:
@@ -100,7 +108,7 @@ def _drain(children: list[_Child], caught: list[int]) -> int:
     for process in living:
         process.kill()
     if failed := [process for process in living if process.wait()]:
-        note(f"{count(len(failed), 'worker')} did not hand over. Their runs go on when their leases end.", "yellow")
+        note(f"{_workers(len(failed))} did not hand over. Their runs go on when their leases end.", "yellow")
     return int(bool(failed))
 
 
@@ -111,10 +119,26 @@ class Link:
         self._socket, self._caught = socket.socket(fileno=fd), _catch_signals()
         self._socket.set_inheritable(False)
         self._drain_seconds = 0.0
-        self.stopping, self.drained = threading.Event(), threading.Event()
+        self._stopping, self._drained = threading.Event(), threading.Event()
         threading.Thread(target=self._watch, name="perdure-supervisor", daemon=True).start()
 
-    def ready(self, drain_seconds: float) -> None:
+    @classmethod
+    def inherited(cls) -> Self | None:
+        """None unless a supervisor started this process."""
+        fd = os.environ.pop(_LINK_VARIABLE, None)
+        return cls(int(fd)) if fd else None
+
+    def work(self, runtime: Runtime, opened: Callable[[], AbstractContextManager[object]] | None = None) -> None:
+        """Execute runs until told to stop. `opened` is a framework's own way to open the runtime."""
+        logging.basicConfig(format="%(asctime)s worker %(process)d %(levelname)s %(message)s")  # unless the app did
+        # Tried before any run is claimed, so that a run that kills this process is never taken for a bad setup.
+        with Runtime(database=runtime.database, concurrency=0, own_runs_only=True):
+            self._ready(runtime.limits.shutdown_seconds + 10)
+        with opened() if opened else runtime:
+            self._stopping.wait()
+        self._drained.set()
+
+    def _ready(self, drain_seconds: float) -> None:
         self._drain_seconds = drain_seconds
         with suppress(OSError):  # the supervisor has gone, which `_watch` sees too
             self._socket.sendall(str(drain_seconds).encode())
@@ -122,7 +146,7 @@ class Link:
     def _watch(self) -> None:
         while not self._caught and not select.select([self._socket], [], [], _TICK_SECONDS)[0]:
             pass
-        self.stopping.set()
-        if drained := self.drained.wait(self._drain_seconds):
+        self._stopping.set()
+        if drained := self._drained.wait(self._drain_seconds):
             time.sleep(3)  # for exit handlers. Python itself would wait for ever for a tool's thread.
         os._exit(0 if drained or not self._drain_seconds else 1)
