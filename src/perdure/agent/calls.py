@@ -142,7 +142,7 @@ class Call:
         if self._tool.program:
             return await self._start_child(self._tool.program)
         if isinstance(self._tool, ClientTool):
-            return await self._tool.ask(self._attempt, self._id, self._arguments)
+            return await self._tool.ask(self._attempt, self._id, self._arguments, self._loop.screen)
         async with self._loop.parallel_calls:
             if self._loop.abort:
                 raise Denied(CANCELLED_RESULT)
@@ -173,7 +173,12 @@ class Call:
             attempt, "approval.requested", self._approval_id, data, attempt.limits.person_seconds
         )
         if not decision["approved"]:
-            why = f" The reason: {decision['reason']}" if decision.get("reason") else ""
+            if (reason := decision.get("reason")) and data["needs"] == "user" and not decision.get("expired"):
+                try:
+                    reason = await self._loop.screen(self._approval_id, reason)
+                except ToolError:
+                    reason = None
+            why = f" The reason: {reason}" if reason else ""
             raise Denied(f"This call was not approved, and did not run.{why}")
         if "arguments" in decision:
             if self._seen_edit is None:

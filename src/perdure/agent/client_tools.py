@@ -1,6 +1,6 @@
 """Tools that the caller's own application runs, as in a browser. A call is a question to the user, and as durable."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
 from perdure.agent.tools import Tool
@@ -28,8 +28,10 @@ class ClientTool(Tool):
         """A stranger's schema is never evaluated: one `pattern` could stall the worker."""
         return arguments
 
-    async def ask(self, attempt: Attempt, call_id: str, arguments: dict[str, Any]) -> Any:
-        """The answer is the result, or `{"error": why}`."""
+    async def ask(
+        self, attempt: Attempt, call_id: str, arguments: dict[str, Any], screen: Callable[[str, Any], Awaitable[Any]]
+    ) -> Any:
+        """The answer is the result, or `{"error": why}`. Either is the user's words, so it passes `screen`."""
         asked = {"id": RESULT_OF + call_id, "key": call_id, "question": self.name, "arguments": arguments}
         asked |= {"needs": "user"}
         answered = await steps.request(attempt, "question.asked", call_id, asked, attempt.limits.person_seconds)
@@ -37,11 +39,11 @@ class ClientTool(Tool):
             raise ToolError("The user's application gave no result in time.")
         answer = answered["answer"]
         if isinstance(answer, dict) and answer.keys() == {"error"}:
-            raise ToolError(as_text(answer["error"]))
+            raise ToolError(as_text(await screen(RESULT_OF + call_id, as_text(answer["error"]))))
         # A model server on the inside would fetch the URL, and show the caller what it found.
         if any(isinstance(part, Media) and part.url for part in content_parts(answer)):
             raise ToolError("The result gave a file by URL, which is not allowed.")
-        return answer
+        return await screen(RESULT_OF + call_id, answer)
 
 
 def beside(own: Iterable[Tool], offered: Iterable[Mapping[str, Any]]) -> list[Tool]:

@@ -15,7 +15,7 @@ from perdure.agent.tools import Tool, Toolbox, expand
 from perdure.core.errors import Abort, PerdureError, ToolError
 from perdure.core.events import Event
 from perdure.core.history import READ_RESULT, Transcript, page_of, result_content
-from perdure.core.jsontext import clean, plain
+from perdure.core.jsontext import clean, dumps, plain
 from perdure.core.messages import Message, ToolCall, content_to_json
 from perdure.engine import steps
 from perdure.engine.branch import Raised, current_step
@@ -29,6 +29,10 @@ if TYPE_CHECKING:
 
 _STUCK = "This call has now given the same result three times in a row. Unless you are waiting for a change, move on."
 _SMALL_RESULT_CHARS = 1_000
+
+
+def _turns_input_away(event: Event) -> bool:
+    return (event.type, event.key) == ("step.failed", "before_run#1") or "withdrawn" in event.data
 
 
 class Loop:
@@ -64,6 +68,8 @@ class Loop:
             for event in await persist(read):
                 transcript.apply(event)
         while True:
+            if models.directory:
+                await models.directory.prepare(attempt.queued.get("model") or self.agent.model)
             self.catch_up()
             self._check_bounds()
             if transcript.calls:
@@ -78,12 +84,31 @@ class Loop:
                 if not transcript.inbox:  # a message may have come while the hooks ran
                     return output
 
+    @property
+    def supplied(self) -> list[Message]:
+        """What came with the input for the model to read. Whatever an end user may have written is in their name."""
+        supplied = self.transcript.supplied
+        if self.attempt.queued.get("history_is_claimed"):
+            supplied = [message if message.role == "user" else Message.user(message.text) for message in supplied]
+        return [*supplied, Message.user(dumps(self._offered))] if self._offered else supplied
+
+    async def screen(self, key: str, words: Any) -> Any:
+        """Pass through the `before_run` hooks what a user says to the model by way of a tool call's result."""
+        if not self.hooks.at["before_run"]:
+            return words
+        ended = await self._through_step("before_run", f"before_run:{key}", words, content_to_json)
+        if ended.type == "step.failed":
+            raise ToolError("What the user's application sent was withheld. Do not call it again.")
+        return ended.data["result"]
+
     def catch_up(self) -> None:
         events = self.attempt.journal.events
         inherited = self.attempt.queued.get("inherited", 0)  # a retry or a fork starts its counts afresh
         for event in events[self._folded :]:
             self.transcript.apply(event)
             own = (event.seq or 0) > inherited
+            if self._offered and _turns_input_away(event):  # they may be the reason, and a fork would not check them
+                self._offered = ()
             if event.type == "model.completed":
                 self.failures, self._replies = [], self._replies + 1
                 self._repairs += own and "feedback" in event.data
@@ -210,9 +235,15 @@ class Loop:
         return stored
 
     async def _hook_step(self, point: str, key: str, value: Any, dump: Callable[[Any], Any]) -> Any:
+        ended = await self._through_step(point, key, value, dump)
+        if ended.type == "step.failed":
+            raise steps.blame(PerdureError(ended.data["error"]["message"], code=ended.data["error"]["code"]), key)
+        return ended.data["result"]
+
+    async def _through_step(self, point: str, key: str, value: Any, dump: Callable[[Any], Any]) -> Event:
         """Pass a value through the hooks of a point, once. One that returns None leaves it as it is."""
         methods = self.hooks.at[point]
-        ctx = InputContext(self.attempt, self.transcript.supplied) if point == "before_run" else self.ctx
+        ctx = InputContext(self.attempt, self.supplied) if point == "before_run" else self.ctx
 
         async def apply() -> Any:
             result = plain(value) if point == "before_run" else value
@@ -223,7 +254,4 @@ class Loop:
 
         journal = self.attempt.journal
         ended = journal.find("step.completed", key) or journal.find("step.failed", key)
-        ended = ended or await steps.perform(self.attempt, {"key": key, "name": point}, apply)
-        if ended.type == "step.failed":
-            raise steps.blame(PerdureError(ended.data["error"]["message"], code=ended.data["error"]["code"]), key)
-        return ended.data["result"]
+        return ended or await steps.perform(self.attempt, {"key": key, "name": point}, apply)

@@ -38,7 +38,7 @@ class ModelContext(InputContext):
     """What `around_model` hooks are given."""
 
     def __init__(self, exchange: "Exchange") -> None:
-        super().__init__(exchange.loop.attempt, exchange.loop.transcript.supplied)
+        super().__init__(exchange.loop.attempt, exchange.loop.supplied)
         self._exchange, self._transcript = exchange, exchange.loop.transcript
 
     @property

@@ -42,6 +42,8 @@ class SubmitOptions(RunOptions, total=False):
     retry: Retry | None
     client_tools: Sequence[Mapping[str, Any]]
     """For Perdure's own doors: the `name`, `description` and `parameters` of tools that the caller runs."""
+    history_is_claimed: bool
+    """For Perdure's own doors: an end user sent the `history`, and may have written its replies too."""
     guard: Callable[[Transaction], None] | None
     """For Perdure's own doors: see `Submission.guard`."""
 
@@ -87,6 +89,8 @@ def new_submission(scope: Scope, program: str | Program | HasProgram, input: Any
         queued["retry"] = plain(asdict(retry))
     if client_tools := options.get("client_tools"):
         queued["client_tools"] = plain(client_tools, "tools")
+    if options.get("history_is_claimed"):
+        queued["history_is_claimed"] = True
     on_busy = options.get("on_busy", "queue")
     one_of("on_busy", on_busy, get_args(OnBusy))
     key = _optional("idempotency key", options.get("idempotency_key"))
