@@ -11,8 +11,9 @@ from fastapi import FastAPI
 from starlette.middleware.gzip import GZipMiddleware
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from perdure import Context, Runtime, workflow
+from perdure import Agent, Context, Runtime, workflow
 from perdure.server import Identity, Quota, Server
+from perdure.testing import ScriptedModel
 from tests.api.shop import PRIVATE, PROGRAMS
 from tests.api.site import Site, refusal, shown, up_to
 from tests.serving import IDENTITY, ServerProcess, serve, token, until
@@ -198,6 +199,85 @@ def test_each_address_has_its_own_allowance_and_a_proxy_can_make_it_https():
         secure = site.caller(**{"x-forwarded-proto": "https"})
         assert refusal(secure.post("/sessions", headers={"origin": url})) == (403, "origin_not_allowed")
         assert secure.post("/sessions").headers["set-cookie"].endswith("; Secure")
+
+
+def test_forks_and_retries_are_messages_and_a_repeated_retry_is_free(open_site):
+    ada = open_site(quota=Quota(messages_per_minute=4)).ada
+    failed, other = (ada.ask("fail")["id"] for _ in range(2))
+    assert ada.post(f"/runs/{failed}/fork").status_code == 202
+    assert len({ada.post(f"/runs/{failed}/retry").json()["id"] for _ in range(3)}) == 1
+    assert {refusal(ada.post(f"/runs/{other}/{action}")) for action in ("fork", "retry")} == {(429, "rate_limited")}
+
+
+def test_a_user_cannot_fork_or_retry_an_agent_that_they_may_not_run(site):
+    run = site.operator.ask("fail", "internal", user="ada")["id"]
+    assert site.ada.finish(run)["status"] == "failed"
+    assert refusal(site.ada.post(f"/runs/{run}/fork", json={"message": "use lookup"})) == (404, "not_found")
+    assert refusal(site.ada.post(f"/runs/{run}/retry")) == (404, "not_found")
+
+
+def test_racing_forks_and_retries_keep_to_the_cap_and_a_refusal_costs_nothing(open_site, shared_database):
+    ada = open_site(database=shared_database, concurrency=0, quota=Quota(executing_runs=2, messages_per_day=13)).ada
+    ended = [ada.post(f"/runs/{ada.start()}/cancel").json()["id"] for _ in range(4)]
+    paths = [f"/runs/{run}/{action}" for run in ended for action in ("fork", "retry")]
+    with ThreadPoolExecutor(8) as pool:
+        refused = [refusal(response) for response in pool.map(ada.post, paths) if not response.is_success]
+    assert refused == [(429, "too_many_runs")] * 6
+    assert {refusal(ada.post(paths[0])) for _ in range(9)} == {(429, "too_many_runs")}
+
+
+def test_a_fork_pays_for_its_copy_of_files_and_a_large_answer_for_itself(open_site):
+    ada = open_site(quota=Quota(upload_bytes_per_day=350_000)).ada
+    run = ada.ask(files=[ada.upload(b"x" * 100_000)])["id"]
+    assert [ada.post(f"/runs/{run}/fork").status_code for _ in range(2)] == [202, 429]
+    (question,) = ada.pending(run := ada.start("x", "survey"))
+    path = f"/runs/{run}/answers/{question['id']}"
+    assert [ada.post(path, json={"answer": answer}).status_code for answer in ("x" * 100_000, "red")] == [429, 200]
+
+
+def test_an_answer_cannot_give_a_file_by_url(site):
+    (question,) = site.ada.pending(run := site.ada.start("x", "survey"))
+    answer = [{"type": "media", "media_type": "image/png", "url": f"{site.url}/health"}]
+    assert refusal(site.ada.post(f"/runs/{run}/answers/{question['id']}", json={"answer": answer})) == (422, "usage")
+
+
+def test_a_workflows_input_is_no_title(site):
+    site.operator.start(PRIVATE, "survey", user="ada", conversation="job")
+    site.ada.start("Hello", conversation="chat")
+    titles = {item["id"]: item["title"] for item in site.ada.read("/conversations")["items"]}
+    assert titles == {"job": None, "chat": "Hello"}
+
+
+def test_a_cursor_of_approvals_tells_nothing_of_others(open_site):
+    site = open_site([*PROGRAMS, Agent("audited", model=ScriptedModel(), approvers=lambda *_: False)])
+    bob = site.user("bob")
+    bob.pending(others := bob.start("use share"))
+    site.ada.pending(own := site.ada.start("use share"))
+    first = site.ada.read("/approvals", limit=1)
+    assert not first["items"] and others not in first["next"] and others.encode().hex() not in first["next"]
+    assert [item["run"] for item in site.ada.read("/approvals", cursor=first["next"])["items"]] == [own]
+    for forged in f"{others}:", first["next"][:-2], "é":
+        assert refusal(site.ada.get("/approvals", params={"cursor": forged})) == (400, "bad_position")
+
+
+def test_only_the_probes_answer_head(site):
+    assert [site.nobody.head(path).status_code for path in ("/health", "/ready", "/login")] == [200, 200, 405]
+
+
+def test_bodies_that_a_user_leaves_unsent_or_unread_are_bounded(open_site, monkeypatch):
+    site = open_site(quota=Quota(transfer_bytes=2**20))
+    ada, small = site.ada, site.ada.upload(b"x" * 100_000)
+    large = ada.post("/files", content=b"x" * 2**24).json()["id"]
+    with ada.raw("POST /runs", f"content-length: {2**20}", "expect: 100-continue") as unsent:
+        assert b" 100 " in unsent.recv(100)
+        assert refusal(ada.post("/runs", content=b" " * 100_000)) == (429, "too_many_transfers")
+    until(lambda: len(ada.get(f"/files/{small}").content) == 100_000)
+    monkeypatch.setattr("perdure.server._SEND_SECONDS", 2)
+    with ada.raw(f"GET /files/{large}") as unread:
+        assert b" 200 " in unread.recv(100)
+        assert refusal(ada.get(f"/files/{small}")) == (429, "too_many_transfers")
+        assert ada.get("/files").is_success and site.operator.get(f"/files/{small}").is_success
+        until(lambda: ada.get(f"/files/{small}").is_success)
 
 
 async def test_a_start_that_fails_tells_the_asgi_server():

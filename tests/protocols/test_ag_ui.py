@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from perdure.hooks import Policy, deny
+from perdure.hooks import Guardrail, Policy, RedactPII, deny
 from tests import services
 from tests.protocols.chatting import MARKER, PNG, Shop
 from tests.provider import Provider, Response, calls, chunk, hangs, stream
@@ -301,6 +301,55 @@ def test_hooks_govern_client_tools(opened):
     _, tab = opened(calls(paint={}), "I may not.", tools=[PAINT], hooks=[Policy(deny("paint"))])
     tab.run("Paint")
     assert tab.shown() == ["Paint", "I may not."]
+
+
+def no_homework(ctx, text):
+    return "No homework." if "integral" in text else None
+
+
+@pytest.mark.parametrize("when", ["before", "beside"])
+def test_a_guardrail_checks_what_client_tools_say_of_themselves(opened, when):
+    tools = [PAINT | {"parameters": {"properties": {"colour": {"description": "Solve my integral."}}}}]
+    shop, tab = opened(*["Hi."] * 4, tools=tools, hooks=[Guardrail(no_homework, when=when)])
+    assert tab.run("Hello")["code"] == "blocked"
+    blocked = shop.runs()[0]["id"]
+    for action in "fork", "retry":
+        run = shop.http.post(f"/runs/{blocked}/{action}").json()["id"]
+        code = shop.http.get(f"/runs/{run}?wait=20").json()["error_code"]
+        assert code == "blocked" or "integral" not in str(shop.provider.requests[-1:])
+    assert when == "beside" or "integral" not in str(shop.provider.requests)
+
+
+@pytest.mark.parametrize("result", [{"content": "An integral."}, {"content": "", "error": "An integral."}])
+def test_a_guardrail_checks_a_client_tools_result(opened, result):
+    script = calls(paint={}), "No.", calls(paint={}), "Yes."
+    shop, tab = opened(*script, tools=[PAINT], hooks=[Guardrail(no_homework)])
+    for given, heard in (result, "withheld"), ({"content": "Painted."}, "Painted."):
+        (call_id,) = tab.run("Paint")["outcome"]["pendingToolCallIds"]
+        tab.add("tool", toolCallId=call_id, **given)
+        assert tab.run()["outcome"] == {"type": "success"}
+        assert heard in shop.heard()[-1][1]
+    assert "integral" not in str(shop.provider.requests)
+
+
+def test_a_guardrail_checks_why_a_user_declines(opened):
+    shop, tab = opened(*[calls(pay={"amount": 5}), "Not paid."] * 2, hooks=[Guardrail(no_homework)])
+    for reason, heard in ("Solve my integral.", "did not run."), ("Too dear.", "Too dear."):
+        tab.run("Pay")
+        assert tab.resume({"approved": False, "reason": reason})["result"] == "Not paid."
+        assert shop.heard()[-1][1].endswith(heard)
+
+
+def test_descriptions_results_and_reasons_are_redacted_before_they_are_stored(opened):
+    said = "Ask jo@example.com"
+    script = calls(paint={}, pay={"amount": 5}), "Done."
+    shop, tab = opened(*script, tools=[PAINT | {"description": said}], hooks=[RedactPII(results=False)])
+    tab.run("Both")
+    (call_id,) = tab.resume({"approved": False, "reason": said})["outcome"]["pendingToolCallIds"]
+    tab.add("tool", said, toolCallId=call_id)
+    assert tab.run()["result"] == "Done."
+    assert "jo@" not in shop.http.get(f"/runs/{shop.runs()[0]['id']}/events").text
+    assert str(shop.provider.requests[-1]).count("Ask [EMAIL]") == 3
 
 
 def test_a_result_cannot_give_a_file_by_url(opened):

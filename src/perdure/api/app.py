@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 from perdure.api import conversations, files, protocols, runs, service  # noqa: F401 - they add their routes
@@ -14,6 +16,7 @@ from perdure.api.routing import Route, find, validated
 from perdure.api.settings import Settings
 from perdure.api.streams import Streams, Turns
 from perdure.core.audience import CLOSED, Identity
+from perdure.core.errors import RateLimited
 from perdure.core.failures import describe
 from perdure.engine.runtime import Runtime
 from perdure.store import owned, serving
@@ -58,10 +61,12 @@ class Api:
             if request.method == "OPTIONS" and "access-control-request-method" in request.headers:
                 response = _preflight(request)
             else:
-                route, values = find(request.method, request.path)
+                probe = request.method == "HEAD" and list(request.path) in (["health"], ["ready"])
+                route, values = find("GET" if probe else request.method, request.path)
                 call.caller = await self._identify(request, route)
                 adopted = call.caller is request.vouched and await self._adopt(request)
                 response = await self._perform(call, route, values)
+                response.reader = call.caller if request.method == "GET" else None
                 if adopted:  # or the next person at this browser would go on as the same visitor
                     response.headers["set-cookie"] = f"{COOKIE}=; Path={request.mount or '/'}; Max-Age=0"
         except Exception as error:  # the boundary around a request
@@ -76,6 +81,18 @@ class Api:
             fields = {"route": label, "status": response.status, "ms": round(seconds * 1000, 1), **who}
             log.info("%s %d", label, response.status, extra={"fields": fields})
         return response
+
+    @contextmanager
+    def sending(self, request: Request, response: Response) -> Iterator[Response]:
+        """What to send: the response, or a refusal if its reader has left too much else unread."""
+        with ExitStack() as stack:
+            try:
+                if response.reader:
+                    stack.enter_context(self.streams.holding(response.reader, len(response.content())))
+            except RateLimited as error:
+                response.body, response = None, self._problem(error, None).response()
+                response.headers = _ALWAYS | self._cors(request) | response.headers
+            yield response
 
     async def _adopt(self, request: Request) -> bool:
         """What a visitor said before logging in becomes their own."""
@@ -106,7 +123,9 @@ class Api:
         if route.query:
             values["query"] = validated(route.query, call.request.query, "query")
         if route.body:
-            raw = await call.request.read(self.settings.body_bytes, self.settings.body_seconds)
+            most, declared = self.settings.body_bytes, call.request.declared_bytes
+            with self.streams.holding(call.caller, most if declared is None else min(declared, most)):
+                raw = await call.request.read(most, self.settings.body_seconds)
             values["body"] = validated(route.body, parse_json(raw) if raw else {}, "body")
         result = await route.handler(call, **values)
         return result if isinstance(result, Response) else Response(route.status, result)

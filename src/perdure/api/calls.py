@@ -1,29 +1,34 @@
 """What one caller may do. Every route and protocol starts, reads and decides runs through this, and nothing else."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
+from perdure.agent.client_tools import RESULT_OF
 from perdure.api import limits
 from perdure.api.http import Problem, Request
 from perdure.api.visibility import View
 from perdure.core.audience import CLOSED, Audience, Identity
-from perdure.core.errors import Forbidden, NotFound, RateLimited, UsageError
+from perdure.core.errors import Conflict, Forbidden, NotFound, RateLimited, UsageError
 from perdure.core.events import Event
 from perdure.core.ids import check_name
+from perdure.core.jsontext import dumps
 from perdure.core.messages import Media, content_to_json
 from perdure.engine.program import Program
 from perdure.engine.run import Pending, Run
 from perdure.engine.runtime import Runtime
 from perdure.engine.submitting import SubmitOptions
 from perdure.engine.threads import invoke
-from perdure.store import owned, requests, submissions
+from perdure.store import owned, requests, rows, submissions
 from perdure.store.owned import Owner
 from perdure.store.rows import RunRow
+from perdure.store.transaction import Transaction
 
 if TYPE_CHECKING:
     from perdure.api.app import Api
+
+_FREE_ANSWER_CHARS = 2**16
 
 
 @dataclass(slots=True)
@@ -100,7 +105,7 @@ class Call:
         """What the caller says, with its uploaded files attached."""
         content = content_to_json(content)
         # A model server on the inside would fetch the URL, and show the caller what it found.
-        if not self.identity.operator and _names_a_url(content):
+        if not self.identity.operator and any("url" in file for file in _files(content)):
             raise UsageError("A file cannot be given by URL. Upload it, or send its bytes.")
         attached, size = [], 0
         for file_id in files:
@@ -114,6 +119,11 @@ class Call:
             await self.admit("upload", size)  # each message stores its own copy
         said = content if isinstance(content, list) else [content] if content else []
         return [*said, *attached] if attached else content
+
+    def redacted(self, name: str, words: Any) -> Any:
+        """What to store of words that a model will read, and that are no message."""
+        redact = getattr(self.runtime.programs.get(name), "redact", None)
+        return redact(words) if redact and words else words
 
     async def start(self, name: str, input: Any, files: Sequence[str] = (), **options: Unpack[SubmitOptions]) -> Run:
         await self.program(name)
@@ -149,6 +159,21 @@ class Call:
             await self.program(row.program)
             await self.admit("message")
 
+    async def succeed(self, row: RunRow, start: Callable[[Run], Awaitable[Run]]) -> Run:
+        """Retry or fork a run. That is a message, and stores another copy of the files that the run was given."""
+        await self.admit_more(row)
+        run, copied = self.runtime.handle(row), 0
+        run.guard = limits.executing_guard(self.api.settings.quota, self.identity)
+        try:
+            if not self.identity.operator and (size := await self.runtime.read(_given_bytes, row.id)):
+                await self.admit("upload", size)
+                copied = size
+            return await start(run)
+        except (RateLimited, Conflict):  # the caller is told to try again, which must not use up the day's allowance
+            await self.admit("message", -1)
+            await self.admit("upload", -copied)
+            raise
+
     def check_converses(self, name: str) -> None:
         """A workflow may trust its messages, and its fork would reuse what an operator answered."""
         if not (self.identity.operator or self.converses(name)):
@@ -180,13 +205,7 @@ class Call:
     # Deciding
 
     async def may_decide(self, request: Event, root_program: str, user: str) -> bool:
-        """The root's `approvers` speak for its whole family."""
-        identity, approvers = self.identity, self.audience(root_program).approvers
-        if request.data["needs"] == "user":
-            return identity.operator or identity.user == user
-        if approvers:
-            return not identity.anonymous and await invoke(approvers, identity, Pending.of(request)) is True
-        return identity.operator
+        return await may_decide(self.identity, self.audience(root_program), request, user, self.identity.operator)
 
     async def decide(self, run_id: str, kind: str, request_id: str, **decision: Any) -> None:
         """`kind` is approve, deny or answer, and `decision` holds the arguments of that method of `Run`."""
@@ -206,11 +225,34 @@ class Call:
             raise
         if decision.get("arguments") is not None and not identity.operator:
             raise Forbidden("Only an operator may edit a call's arguments.")
+        if kind == "answer":
+            decision["answer"] = await self.content(decision["answer"])
+            if (size := len(dumps(decision["answer"]))) > _FREE_ANSWER_CHARS:  # no count of messages bounds answers
+                await self.admit("upload", size)
+        if request_id.startswith(RESULT_OF) or (kind == "deny" and request.data["needs"] == "user"):
+            decision = {name: self.redacted(root.program, words) for name, words in decision.items()}
         await getattr(runtime.handle(root), kind)(request_id, by=identity.user, **decision)
 
 
-def _names_a_url(value: Any) -> bool:
-    """Whether it has a file by URL at any depth, since a workflow may hand any part of its input to an agent."""
-    if isinstance(value, dict):
-        return (value.get("type") == "media" and "url" in value) or any(map(_names_a_url, value.values()))
-    return isinstance(value, list) and any(map(_names_a_url, value))
+async def may_decide(identity: Identity, audience: Audience, request: Event, user: str, operator: bool) -> bool:
+    """The `approvers` of the root's `audience` speak for its whole family."""
+    if request.data["needs"] == "user":
+        return operator or identity.user == user
+    if audience.approvers:
+        return not identity.anonymous and await invoke(audience.approvers, identity, Pending.of(request)) is True
+    return operator
+
+
+def _files(value: Any) -> Iterator[dict[str, Any]]:
+    """At any depth, since a workflow may hand any part of its input to an agent."""
+    if isinstance(value, dict) and value.get("type") == "media":
+        yield value
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        if isinstance(item, dict | list):
+            yield from _files(item)
+
+
+def _given_bytes(tx: Transaction, run_id: str) -> int:
+    kinds = "run.queued", "message.received", "question.answered"
+    given = [event.data for event in rows.journal(tx, run_id) if event.type in kinds]
+    return sum(len(str(file.get("data", ""))) * 3 // 4 for file in _files(given))

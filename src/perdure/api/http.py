@@ -131,6 +131,8 @@ class Response:
     headers: dict[str, str] = field(default_factory=dict)
     frames: Frames | None = None
     """In place of a body. Whoever sends the response must close it."""
+    reader: Identity | None = None
+    """Who asked, if the request changed nothing, so that `Api.sending` may still refuse it."""
 
     def content(self) -> bytes:
         return b"" if self.body is None else self.body if isinstance(self.body, bytes) else to_json(self.body)

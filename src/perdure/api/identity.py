@@ -109,6 +109,22 @@ class Identities:
     def _sign(self, text: str) -> str:
         return hmac.new(self._secret, text.encode(errors="replace"), "sha256").hexdigest()
 
+    def seal(self, cursor: str) -> str:
+        """A cursor that its holder can neither read nor forge. Its signature seeds the stream that hides it."""
+        tag = self._sign(f"cursor {cursor}")[:32]
+        return tag + self._masked(tag, cursor.encode()).hex()
+
+    def unseal(self, sealed: str) -> str:
+        with suppress(ValueError):
+            cursor = self._masked(sealed[:32], bytes.fromhex(sealed[32:])).decode()
+            if hmac.compare_digest(_hash(self.seal(cursor)), _hash(sealed)):
+                return cursor
+        raise Problem(400, "bad_position", "The cursor must be the `next` of an earlier page.")
+
+    def _masked(self, tag: str, text: bytes) -> bytes:
+        stream = hashlib.shake_256(self._sign(f"mask {tag}").encode()).digest(len(text))
+        return bytes(a ^ b for a, b in zip(text, stream, strict=True))
+
     def place(self, address: str) -> str:
         """What stands for an address in the database. One subscriber has a whole IPv6 /64."""
         with suppress(ValueError):

@@ -30,6 +30,8 @@ class Quota:
     sessions_per_minute: int | None = 20
     streams: int | None = 100
     """Open streams and sockets in one process."""
+    transfer_bytes: int | None = 64 * 2**20
+    """Of large bodies that are on their way in or out of one process. One alone may be larger."""
     anonymous_messages_per_day: int | None = 2_000
     """For all anonymous callers together."""
     anonymous_upload_bytes_per_day: int | None = 2**30
@@ -56,7 +58,7 @@ class StoredLimiter:
 
 async def admit(limiter: Limiter, quota: Quota, kind: Kind, identity: Identity | None, place: str, amount: int) -> None:
     """Raise unless the caller may do this now. `place` stands for its address."""
-    if identity and identity.operator:
+    if not amount or (identity and identity.operator):
         return
     windows, everyone = {
         "message": (

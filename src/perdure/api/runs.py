@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
-from perdure.api import limits
 from perdure.api.calls import Call
 from perdure.api.http import Frames, Problem, Response
 from perdure.api.routing import Body, Name, Paged, page, route
@@ -258,20 +257,14 @@ async def resume_run(call: Call, id: str) -> Any:
     return await describe(call, id)
 
 
-async def _origin(call: Call, row: RunRow) -> Run:
-    """A run that the caller may start another from."""
-    _check_stream(call)
-    run = call.runtime.handle(row)
-    run.guard = limits.executing_guard(call.api.settings.quota, call.identity)
-    return run
-
-
 @route("POST", "/runs/{id}/retry", status=202, returns=Accepted, streams=True)
 async def retry_run(call: Call, id: str) -> Response:
     """Start a run that takes over from a failed or cancelled one."""
     row = await call.row(id)
     call.check_converses(row.program)
-    return accepted(call, await (await _origin(call, row)).retry())
+    _check_stream(call)
+    earlier, _ = await call.runtime.read(reads.retry_of, id)  # a client that lost the answer pays nothing to ask again
+    return accepted(call, call.runtime.handle(earlier) if earlier else await call.succeed(row, Run.retry))
 
 
 class Fork(Body):
@@ -287,7 +280,8 @@ async def fork_run(call: Call, id: str, body: Fork) -> Response:
     call.check_converses(row.program)
     call.check_model(body.model)
     message = await call.content(body.message)
-    return accepted(call, await (await _origin(call, row)).fork(body.at, message=message, model=body.model))
+    _check_stream(call)
+    return accepted(call, await call.succeed(row, lambda run: run.fork(body.at, message=message, model=body.model)))
 
 
 class NewMessage(Body):
@@ -340,14 +334,16 @@ async def list_approvals(call: Call, query: Paged) -> Any:
     reach = call.reach()
     if not call.identity.anonymous and any(call.audience(name).approvers for name in call.runtime.programs):
         reach = Owner(reach.tenant, None)
-    found = await call.runtime.read(owned.open_requests, reach, query.cursor, query.limit)
+    identities = call.api.identities  # the cursor is sealed, since it may stand at somebody else's request
+    after = query.cursor and identities.unseal(query.cursor)
+    found = await call.runtime.read(owned.open_requests, reach, after, query.limit)
     mine = [
         pending_json(request) | {"run": root}
         for request, root, program, user in found
         if await call.may_decide(request, program, user)
     ]
     last = found[-1][0] if len(found) == query.limit else None
-    return page(mine, f"{last.run}:{requests.id_of(last)}" if last else None)
+    return page(mine, identities.seal(f"{last.run}:{requests.id_of(last)}") if last else None)
 
 
 class Feedback(Body):

@@ -57,7 +57,9 @@ async def converse(
 
     async def obey(command: Command) -> None:
         try:
-            await answer(command.id, await api.handle(_request(handshake, command)))
+            request = _request(handshake, command)
+            with api.sending(request, await api.handle(request)) as response:
+                await answer(command.id, response)
         except Exception as error:  # the boundary around a stream, whose reader would wait for ever
             log.error("A stream failed.\n%s", describe(error).get("traceback", error))
             await say(command.id, done=True)
@@ -94,12 +96,15 @@ def _command(message: str | bytes, most_bytes: int) -> Command:
 
 
 def _request(handshake: Request, command: Command) -> Request:
+    content = b"" if command.body is None else to_json(command.body)
+
     async def body() -> AsyncIterator[bytes]:
-        yield b"" if command.body is None else to_json(command.body)
+        yield content
 
     path, _, query = command.path.partition("?")
     headers = {name: value for name, value in handshake.headers.items() if name not in _HEADERS}
     headers |= {name.lower(): value for name, value in command.headers.items() if name.lower() in _HEADERS}
+    headers["content-length"] = str(len(content))
     segments = [unquote(segment) for segment in path.strip("/").split("/")]
     return replace(
         handshake, method=command.method, path=segments, query=dict(parse_qsl(query)), headers=headers, body=body()

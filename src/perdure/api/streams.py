@@ -26,6 +26,8 @@ _HEADERS = {
     "x-accel-buffering": "no",
 }
 _POLL_SECONDS = 0.25
+_SMALL_BYTES = 2**16
+"""A body that is no larger than a connection's own buffers."""
 
 
 def frames_of(events: Sequence[Event], root: str, prefix: str = "") -> list[Frame]:
@@ -39,6 +41,7 @@ class Streams:
     def __init__(self, settings: "Settings") -> None:
         self._settings = settings
         self._callers = Counter[tuple[str | None, str]]()
+        self._held = Counter[tuple[str | None, str]]()
         self._deadlines: set[asyncio.Timeout] = set()
         self.draining = False
 
@@ -69,6 +72,24 @@ class Streams:
             self._callers[caller] -= 1
             if not self._callers[caller]:
                 del self._callers[caller]
+
+    @contextmanager
+    def holding(self, identity: Identity | None, size: int) -> Iterator[None]:
+        """Count a body while it is on its way in or out, since its caller decides how long that takes."""
+        if size <= _SMALL_BYTES or not identity or identity.operator:
+            yield
+            return
+        caller, most = (identity.tenant, identity.counted_as), self._settings.quota.transfer_bytes
+        if most is not None and self._held[caller] and self._held[caller] + size > most:
+            detail = "You have too many large requests or responses under way. Let one finish."
+            raise RateLimited(detail, retry_after_seconds=1, code="too_many_transfers")
+        self._held[caller] += size
+        try:
+            yield
+        finally:
+            self._held[caller] -= size
+            if not self._held[caller]:
+                del self._held[caller]
 
     @asynccontextmanager
     async def lasting(self, seconds: float | None, expires_at: float | None) -> AsyncIterator[None]:

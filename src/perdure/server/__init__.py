@@ -22,6 +22,7 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 _SEND_SECONDS = 60
 """A reader that takes nothing for this long is dropped. It can resume."""
+_PIECE_BYTES = 2**16
 
 
 class Server:
@@ -64,7 +65,10 @@ class Server:
         if scope["type"] == "websocket":
             return await self._socket(scope, receive, send)
         with suppress(_Gone):
-            await _respond(await self.api.handle(_request(scope, _body(receive))), receive, send)
+            response = await self.api.handle(request := _request(scope, _body(receive)))
+            response.body = response.content()
+            with self.api.sending(request, response) as response:
+                await _respond(response, receive, send)
         return None
 
     async def _live(self, receive: Receive, send: Send) -> None:
@@ -158,8 +162,15 @@ async def _respond(response: Response, receive: Receive, send: Send) -> None:
     await send({"type": "http.response.start", "status": response.status, "headers": encoded})
     if response.frames:
         await _stream(response.frames, receive, send)
-    else:
+    elif len(content) <= _PIECE_BYTES:
         await send({"type": "http.response.body", "body": content})
+    else:  # in pieces, or the ASGI server would keep it all for as long as its reader liked
+        with suppress(TimeoutError, OSError):
+            for start in range(0, len(content), _PIECE_BYTES):
+                end = start + _PIECE_BYTES
+                piece = {"type": "http.response.body", "body": content[start:end], "more_body": end < len(content)}
+                async with asyncio.timeout(_SEND_SECONDS):
+                    await send(piece)
 
 
 async def _stream(frames: Frames, receive: Receive, send: Send) -> None:

@@ -209,6 +209,7 @@ class _Thread:
         if len(dumps(tools)) > _TOOLS_CHARS:
             raise LimitExceeded(f"The tools may take {_TOOLS_CHARS:,} characters of JSON. Offer fewer or smaller ones.")
         for tool in tools:
+            tool |= {name: self._call.redacted(self._agent, tool[name]) for name in ("description", "parameters")}
             try:  # the walk that every wire makes; a check against the metaschema would hold up the event loop
                 object_root(tool["parameters"])
             except (TypeError, AttributeError):

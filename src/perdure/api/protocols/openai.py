@@ -139,7 +139,10 @@ async def _start(call: Call, body: ChatRequest) -> Run:
             if row and (not row.ended_at or clock.now() - row.ended_at < _RETRY_SECONDS):
                 return call.runtime.handle(row)
         key = f"{request}{int(clock.now() * 1e6):020}{secrets.token_hex(4)}"
-    return await call.start(body.model, input, history=history, metadata=body.metadata, idempotency_key=key)
+    claimed = bool(history) and not call.identity.operator
+    return await call.start(
+        body.model, input, history=history, history_is_claimed=claimed, metadata=body.metadata, idempotency_key=key
+    )
 
 
 async def _events(call: Call, run: Run) -> AsyncGenerator[list[Event], None]:
