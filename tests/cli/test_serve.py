@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
@@ -102,6 +103,27 @@ def test_an_apps_own_server_is_served_as_it_was_set_up(perdure, proxy, address):
     log = stop(process)
     assert "hunter" not in log and f'"user": "{address}"' in log and "example.com/a" in log
     assert perdure("runs", "resume", "last", "--app", "own.py")[0] == "hello\n"
+
+
+def test_a_connection_that_sends_no_whole_request_is_closed_and_others_are_not(perdure):
+    (perdure.folder / "own.py").write_text(OWN.replace("body_bytes=1000", "body_seconds=1"))
+    _, url = start(perdure, "own.py")
+    whole = b"GET /health HTTP/1.1\r\nhost: test\r\n\r\n"
+    unfinished = b"GET /health HTTP/1.1\r\ncontent-length: 9\r\n\r\n"
+    cases = [(b"", b""), (b"", whole[:-2]), (whole, whole[:-2]), (whole, b"\r\n"), (unfinished, b"x"), (whole, b"")]
+    with ExitStack() as stack:
+        websocket, connections = stack.enter_context(connect(f"ws{url[4:]}/ws", proxy=None)), []
+        for first, then in cases:
+            connections.append(stack.enter_context(socket.create_connection(("127.0.0.1", httpx.URL(url).port), 10)))
+            connections[-1].sendall(first)
+            while first and not connections[-1].recv(1000).endswith(b"}"):
+                pass
+            connections[-1].sendall(then)
+        *stalled, idle = connections
+        assert [connection.recv(100) for connection in stalled] == [b""] * 5
+        idle.sendall(whole)
+        websocket.send('{"id": 1, "path": "/health"}')
+        assert b" 200 " in idle.recv(100) and json.loads(websocket.recv(10))["status"] == 200
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads another process's limits")

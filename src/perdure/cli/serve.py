@@ -179,12 +179,13 @@ def _run(server: "Server", listener: socket.socket, proxies: list[str], key: str
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
-            self._deadline = self.loop.call_later(server.api.settings.body_seconds, transport.close)
+            self._deadline = self.loop.call_later(server.api.settings.body_seconds, transport.abort)
 
-        def on_message_begin(self) -> None:
-            super().on_message_begin()
-            self._deadline.cancel()
-            self._deadline = self.loop.call_later(server.api.settings.body_seconds, self.transport.close)
+        def data_received(self, data: bytes) -> None:
+            # Any byte stops uvicorn's timer for an idle connection, even one that begins no request.
+            if self._deadline.cancelled() and self.cycle and self.cycle.response_complete:
+                self._deadline = self.loop.call_later(server.api.settings.body_seconds, self.transport.abort)
+            super().data_received(data)
 
         def on_headers_complete(self) -> None:
             self._deadline.cancel()
