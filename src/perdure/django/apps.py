@@ -1,10 +1,11 @@
 from django.apps import AppConfig, apps
 from django.contrib.auth import get_user_model
+from django.core.checks import register
 from django.core.signals import request_started, setting_changed
 from django.db.backends.signals import connection_created
 from django.db.models.signals import post_delete
 
-from perdure.django import conf, database, host, users
+from perdure.django import checks, conf, database, host, users
 
 
 class PerdureConfig(AppConfig):
@@ -12,9 +13,12 @@ class PerdureConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
+        register(checks.check, "perdure")
         request_started.connect(host.on_request)
         setting_changed.connect(conf.forget)
-        connection_created.connect(database.take_write_locks_early)
+        connection_created.connect(database.prepare_sqlite)
+        if not apps.is_installed("django.contrib.auth"):
+            return  # a check says so
         for model in apps.get_models():  # a receiver for all models would slow every delete
             if model._meta.concrete_model is get_user_model()._meta.concrete_model:
                 post_delete.connect(users.erase, model)

@@ -1,22 +1,27 @@
-"""How the application's functions are called, so that they can use the ORM and leave no connection behind."""
+"""How the application's functions are called, so that they can use the ORM and leave no connection behind.
+
+Django gives each thread a connection, so bounding the threads bounds the connections.
+"""
 
 import asyncio
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextvars import copy_context
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext, sync_to_async
 from django.db import close_old_connections, connections
+from django.utils import timezone, translation
 
 from perdure.django import conf
+from perdure.engine import threads
 
 
 @cache
 def _pool(pid: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(conf.get("THREADS"), "perdure-call")  # each thread may hold a connection
+    return ThreadPoolExecutor(conf.get("THREADS"), "perdure-call")
 
 
 def _as_a_request(call: Callable[[], Any]) -> Any:
@@ -27,18 +32,74 @@ def _as_a_request(call: Callable[[], Any]) -> Any:
         close_old_connections()
 
 
+@cache
+def _lanes(pid: int) -> dict[ThreadPoolExecutor, int]:
+    """The threads of the async ORM, and how many callers each has."""
+    return {ThreadPoolExecutor(1, "perdure-orm"): 0 for _ in range(conf.get("THREADS"))}
+
+
+def _on_a_shared_connection(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    finally:
+        for connection in connections.all(initialized_only=True):
+            if connection.errors_occurred and connection.connection and not connection.is_usable():
+                connection.close()  # a busy lane may never come to rest
+
+
+class _Lane(Executor):
+    """One caller's way to `sync_to_async`. It keeps to one thread, since a cursor may stay open between queries.
+
+    Threads are shared and not lent, so that callers which wait for each other cannot use them all up.
+    """
+
+    def __init__(self) -> None:
+        self._lanes = _lanes(os.getpid())
+        self._thread: ThreadPoolExecutor | None = None
+        self._left = False
+        key = ThreadSensitiveContext()
+        SyncToAsync.context_to_thread_executor[key] = self  # type: ignore[assignment]
+        self.token = SyncToAsync.thread_sensitive_context.set(key)
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        call = partial(function, *args, **kwargs)
+        if self._left:  # a task that outlived the call which started it
+            return _pool(os.getpid()).submit(_as_a_request, call)
+        if not self._thread:
+            self._thread = min(self._lanes, key=self._lanes.__getitem__)
+            self._count(self._thread, 1)
+        return self._thread.submit(_on_a_shared_connection, call)
+
+    def leave(self, *_: object) -> None:
+        self._left = True
+        if self._thread:
+            self._count(self._thread, -1)
+
+    def _count(self, thread: ThreadPoolExecutor, change: int) -> None:
+        self._lanes[thread] += change
+        if self._lanes[thread] == max(change, 0):  # the first to come, or the last to go
+            thread.submit(close_old_connections)
+
+
+def serve_this_task() -> None:
+    """For what a worker awaits directly, such as a workflow's body and hooks."""
+    if threads.calling.get() is in_a_worker and (task := asyncio.current_task()):
+        task.add_done_callback(_Lane().leave)
+
+
 async def in_a_worker(call: Callable[[], Any], is_async: bool) -> Any:
     if not is_async:
-        return await asyncio.get_running_loop().run_in_executor(
-            _pool(os.getpid()), copy_context().run, _as_a_request, call
-        )
-    async with ThreadSensitiveContext():
-        try:
-            return await call()
-        finally:
-            # The async ORM has a thread for this call alone, if it was used at all.
-            if SyncToAsync.thread_sensitive_context.get() in SyncToAsync.context_to_thread_executor:
-                await sync_to_async(connections.close_all)()
+        # Django's language and time zone do not follow context variables to another thread.
+        local = translation.override(translation.get_language())(call)
+        local = timezone.override(timezone.get_current_timezone())(local)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(_pool(os.getpid()), copy_context().run, _as_a_request, local)
+    lane = _Lane()
+    try:
+        return await call()
+    finally:
+        lane.leave()
+        SyncToAsync.thread_sensitive_context.reset(lane.token)
 
 
 async def in_a_test(call: Callable[[], Any], is_async: bool) -> Any:

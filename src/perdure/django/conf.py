@@ -11,6 +11,7 @@ from django.utils.module_loading import import_string, module_has_submodule
 
 from perdure.agent.agent import Agent
 from perdure.api import Quota, Settings
+from perdure.core.errors import UsageError
 from perdure.core.limits import Limits
 from perdure.engine.program import Program, Workflow, register
 
@@ -19,6 +20,7 @@ DEFAULTS: dict[str, Any] = {
     "CONCURRENCY": 100,
     "THREADS": 20,
     "DEPS": None,
+    "ENCRYPTION_KEY": None,
     "TENANT": None,
     "LIMITS": None,
     "LEASE_SECONDS": None,
@@ -55,7 +57,11 @@ def programs() -> dict[str, Program]:
         if module_has_submodule(app.module, "agents"):
             values = vars(import_module(f"{app.name}.agents")).values()
             # type(), because isinstance would wake lazy proxies.
-            register(found, [value for value in values if issubclass(type(value), Agent | Workflow)])
+            programs = [value for value in values if issubclass(type(value), Agent | Workflow)]
+            try:
+                register(found, programs)
+            except UsageError as error:
+                raise UsageError(f"In {app.name}.agents: {error}") from None
     return found
 
 

@@ -5,6 +5,7 @@ Django's connection instead, so that it is part of the surrounding transaction.
 """
 
 import asyncio
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
@@ -29,6 +30,8 @@ _NOT_FOR_LIBPQ = ("context", "cursor_factory", "prepare_threshold", "row_factory
 
 listeners: list[Listener] = []
 """Told what this process committed on Django's connection."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=listeners.clear)
 
 
 def alias() -> str:
@@ -48,6 +51,24 @@ def url() -> str:
     if role := connection.settings_dict["OPTIONS"].get("assume_role"):
         options["options"] = f"{options.get('options', '')} -c role={role}".strip()
     return f"postgresql://?{urlencode(options, quote_via=quote)}"
+
+
+def check_is_for_tests() -> None:
+    """A test runner leaves the real database in place when no test has asked for one."""
+    connection = connections[alias()]
+    name, chosen = str(connection.settings_dict["NAME"]), connection.settings_dict["TEST"]["NAME"]
+    in_memory = connection.vendor == "sqlite" and connection.is_in_memory_db()  # type: ignore[attr-defined]
+    if not (in_memory or name.startswith(os.path.splitext(chosen or "test_")[0])):  # a parallel run adds a number
+        raise UsageError(
+            f"Database {alias()!r} is not a test database. Use django.test.TestCase with {alias()!r} among its "
+            "`databases`, or mark the test with django_db."
+        )
+
+
+def in_a_transaction() -> bool:
+    """Not counting the one that `TestCase` puts around a test."""
+    blocks = connections[alias()].atomic_blocks  # type: ignore[attr-defined]
+    return not all(block._from_testcase for block in blocks)
 
 
 @lru_cache(maxsize=512)
@@ -88,13 +109,12 @@ def _transact(body: Callable[[Transaction], T]) -> tuple[T, Notice]:
         return body(tx), tx.notice
 
 
-def take_write_locks_early(connection: Any, **_: Any) -> None:
-    """On SQLite, a transaction that reads and then writes fails at once if a worker committed in between."""
-    if (
-        connection.alias == alias()
-        and connection.vendor == "sqlite"
-        and not getattr(connection, "transaction_mode", None)
-    ):
+def prepare_sqlite(connection: Any, **_: Any) -> None:
+    if connection.vendor != "sqlite" or connection.alias != alias():
+        return
+    connection.connection.execute("PRAGMA secure_delete=ON")  # or erased text would stay in the file's free pages
+    # A transaction that reads and then writes would fail at once if a worker had committed in between.
+    if not getattr(connection, "transaction_mode", None):
         connection._start_transaction_under_autocommit = lambda: connection.cursor().execute("BEGIN IMMEDIATE")
 
 

@@ -20,6 +20,7 @@ from perdure.core.errors import UsageError
 from perdure.core.failures import describe
 from perdure.django import calling, conf, database, users
 from perdure.engine import threads
+from perdure.engine.context import Context as RunContext
 from perdure.engine.runtime import Runtime
 
 T = TypeVar("T")
@@ -47,8 +48,13 @@ def new_runtime(**options: Any) -> Runtime:
     if "database" not in options:
         options["database"] = database.url()
     runtime = Runtime(conf.programs().values(), **described | options)
-    runtime.before_attempt = users.restore_locale
+    runtime.before_attempt = _before_attempt
     return runtime
+
+
+async def _before_attempt(ctx: RunContext) -> None:
+    calling.serve_this_task()
+    users.restore_locale(ctx)
 
 
 class Host:
@@ -114,6 +120,12 @@ def current(*, serving: bool) -> Host:
         return host
 
 
+def serve(runtime: Runtime) -> Host:
+    """Make this the runtime that serves in this process."""
+    host = _hosts[True] = Host(runtime)
+    return host
+
+
 def start() -> None:
     """Execute runs in this process from now on. Its first request does the same, so this only makes it sooner."""
     if not in_tests():
@@ -145,6 +157,7 @@ def on_request(scope: Any = None, **_: Any) -> None:
 async def on_test_connection(concurrency: int) -> AsyncIterator[Runtime]:
     if not in_tests():
         raise UsageError("This is for tests, under Django's test runner or pytest-django.")
+    database.check_is_for_tests()
     outer = threads.calling.set(calling.in_a_test)
     try:
         quiet = {"schedules": (), "webhooks": (), "retention": None}

@@ -6,7 +6,6 @@ from contextvars import Context
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from asgiref.sync import async_to_sync, sync_to_async
-from django.db import connections
 
 from perdure.core.errors import UsageError
 from perdure.core.events import Event
@@ -40,8 +39,12 @@ def submit(program: str | Program | HasProgram, input: Any = None, *, user: Any 
             )
         user = None
     elif hasattr(user, "pk"):
+        if user.pk is None:
+            raise UsageError("This user is not in the database. Save it first.")
         options.setdefault("tenant", users.tenant_of(user))
         user = user.pk
+    elif user is not None and conf.get("TENANT") and "tenant" not in options and (found := users.find(user)).pk:
+        options["tenant"] = users.tenant_of(found)
     options["metadata"] = users.locale() | dict(options.get("metadata") or {})
     submission = new_submission(_scope(), program, input, {**options, "user": None if user is None else str(user)})  # type: ignore[typeddict-item]
     if submission.run.program not in conf.programs():
@@ -50,7 +53,16 @@ def submit(program: str | Program | HasProgram, input: Any = None, *, user: Any 
             f"No app's agents.py has {submission.run.program!r} at its top level (found: {known}).",
             code="unknown_program",
         )
-    return DjangoRun(database.perform(submissions.submit, submission).run)
+    return DjangoRun(database.perform(_store, submission))
+
+
+def _store(tx: Transaction, submission: submissions.Submission) -> RunRow:
+    run, key = submission.run, submission.idempotency_key
+    if key and (earlier := submissions.run_of_key(tx, run.tenant, run.user_id, key, key)):
+        # The same request is still the same when it is repeated in another language.
+        first = rows.journal(tx, earlier)[0].data.get("metadata", {})
+        submission.queued["metadata"][users.LOCALE] = first.get(users.LOCALE)
+    return submissions.submit(tx, submission).run
 
 
 async def asubmit(program: str | Program | HasProgram, input: Any = None, **options: Any) -> "DjangoRun":
@@ -90,26 +102,27 @@ class DjangoRun(Run):
     ) -> Run:
         return DjangoRun(await self._read(op, *args, **kwargs))
 
-    def _watched(self) -> Run:
-        if connections[database.alias()].in_atomic_block:
+    def _watched(self) -> Run | None:
+        """The same run in a runtime that can wait for it. A test has none."""
+        if database.in_a_transaction():
             raise UsageError(
                 "No worker can see this run until the transaction commits, so waiting here would never end. "
                 "Wait after the atomic() block, or mark the view with transaction.non_atomic_requests."
             )
-        return host.current(serving=False).runtime.handle(self._row)
+        return None if host.in_tests() else host.current(serving=False).runtime.handle(self._row)
 
     async def batches(self, after: int = 0, *, children: bool = False) -> AsyncGenerator[list[Event], None]:
-        if host.in_tests():
+        if not (watched := await sync_to_async(self._watched)()):
             await host.adrain()
             yield (await self.journal())[after:]
             return
-        async with aclosing((await sync_to_async(self._watched)()).batches(after, children=children)) as batches:
+        async with aclosing(watched.batches(after, children=children)) as batches:
             async for batch in batches:
                 yield batch
 
     async def result(self, *, timeout: float | None = None) -> Result:
-        if not host.in_tests():
-            return await (await sync_to_async(self._watched)()).result(timeout=timeout)
+        if watched := await sync_to_async(self._watched)():
+            return await watched.result(timeout=timeout)
         await host.adrain()
         if not (info := await self.info()).ended_at:
             raise UsageError(f"The run is {info.status}, and in a test nothing else will move it. See its pending().")

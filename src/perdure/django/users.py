@@ -1,11 +1,13 @@
 """Django's users as the owners of runs. A run's user is the primary key, as a string."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.contrib.auth import get_user_model
 from django.core.exceptions import ValidationError
+from django.db import transaction
 from django.utils import timezone, translation
 
 from perdure.core.audience import Identity
@@ -20,10 +22,14 @@ LOCALE = "django"
 
 def get_user(ctx: Context) -> Any:
     """The run's user as it is in the database now, or an `AnonymousUser`."""
+    return find(ctx.user)
+
+
+def find(pk: Any) -> Any:
     from django.contrib.auth.models import AnonymousUser
 
     try:
-        return get_user_model()._default_manager.filter(pk=ctx.user).first() or AnonymousUser()
+        return get_user_model()._default_manager.filter(pk=pk).first() or AnonymousUser()
     except (ValueError, ValidationError):  # it cannot be a primary key, as an anonymous session's cannot
         return AnonymousUser()
 
@@ -45,8 +51,8 @@ def locale() -> dict[str, Any]:
     return {LOCALE: {"language": translation.get_language(), "timezone": timezone.get_current_timezone_name()}}
 
 
-async def restore_locale(ctx: Context) -> None:
-    """Both live in context variables, which the run's tools inherit."""
+def restore_locale(ctx: Context) -> None:
+    """For the current task, and so for the run's tools."""
     stored = ctx.metadata.get(LOCALE)
     if isinstance(stored, dict):
         if isinstance(language := stored.get("language"), str) and translation.check_for_language(language):
@@ -55,5 +61,9 @@ async def restore_locale(ctx: Context) -> None:
             timezone.activate(stored.get("timezone"))  # type: ignore[arg-type]
 
 
-def erase(instance: Any, **_: Any) -> None:
-    database.perform(erasure.erase_user_everywhere, str(instance.pk))
+def erase(instance: Any, using: str, **_: Any) -> None:
+    erase = partial(database.perform, erasure.erase_user_everywhere, str(instance.pk))
+    if using == database.alias():
+        erase()
+    else:  # no rollback of the user's database could bring the runs back
+        transaction.on_commit(erase, using)

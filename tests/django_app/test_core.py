@@ -1,0 +1,95 @@
+import signal
+
+from tests.django_app.manage import PROJECT, Project
+from tests.serving import until
+
+
+def live(project, scenario):
+    output = project.script(f"from cases import live; live.{scenario}(); print('done')")
+    assert output.endswith("done\n") and "Traceback" not in output, output
+
+
+def test_inside_djangos_test_runner(any_project):
+    assert "\nOK" in any_project.test("cases.core")
+    assert not (any_project.folder / "db.sqlite3").exists()
+
+
+def test_inside_pytest_django(project):
+    project.variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    (project.folder / "pytest.ini").write_text(
+        "[pytest]\nfilterwarnings=error\nasyncio_default_fixture_loop_scope=function"
+    )
+    (project.folder / "test_it.py").write_text((PROJECT / "cases/under_pytest.py").read_text())
+    assert "3 passed" in project.run("-m", "pytest", "-p", "pytest_django.plugin", "-p", "pytest_asyncio.plugin")
+    assert not (project.folder / "db.sqlite3").exists()
+
+
+def test_a_test_that_asks_for_no_database_cannot_drain_the_real_one(project):
+    source = "import unittest, perdure.testing\nclass T(unittest.TestCase):\n def test(self): perdure.testing.drain()"
+    (project.folder / "careless.py").write_text(source)
+    assert "'default' is not a test database" in project.manage("test", "careless", code=1)
+    assert not (project.folder / "db.sqlite3").exists()
+
+
+def test_system_checks(project):
+    assert "\nOK" in project.test("cases.checks")
+
+
+def test_a_project_without_auth_is_told_so(project):
+    project.settings = "INSTALLED_APPS, MIDDLEWARE = ['perdure.django'], []"
+    assert "Add 'django.contrib.auth' to INSTALLED_APPS" in project.manage("check", code=1)
+
+
+def test_tools_and_transactions_beside_a_worker(any_project):
+    live(any_project, "tools_and_transactions")
+
+
+def test_tools_hold_few_connections_and_leave_none(tmp_path, postgres_url):
+    project = Project(tmp_path, database=postgres_url, settings="PERDURE = {'THREADS': 3}")
+    live(project, "connections_are_bounded_and_closed")
+
+
+def test_djangos_commands_work_and_start_no_worker(project):
+    live(project, "commands")
+
+
+def test_a_database_of_its_own(project, postgres_url):
+    project.database = postgres_url
+    project.settings = """
+DATABASES = {"agents": DATABASES["default"], "default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "db"}}
+DATABASE_ROUTERS, PERDURE = ["perdure.django.routers.Router"], {"DATABASE": "agents"}"""
+    live(project, "a_database_of_its_own")
+
+
+def test_runagent_executes_its_queues_and_stops_on_a_signal(project):
+    project.settings = "PERDURE = {'CONCURRENCY': 0}"
+    project.manage("migrate")
+    with project.process(PROJECT / "manage.py", "runagent", "--processes", "2", "--queue", "fast") as process:
+        until(lambda: "Started 2 workers" in project.log() or process.poll() is not None, 90)
+        output = project.script("""
+from perdure.django import submit
+other, run = submit("support", "who"), submit("support", "who", queue="fast")
+print(run.result_sync(timeout=60).output, other.sync(other.status()))""")
+        assert output == "AnonymousUser 0 en-us UTC queued\n"
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == 0, project.log()
+
+
+def test_runagent_reports_a_worker_that_cannot_start(project):
+    project.settings = "DATABASES['default']['NAME'] = ':memory:'"
+    output = project.manage("runagent", code=1)
+    assert "cannot reach a database in memory" in output and "Traceback" not in output
+
+
+def test_startagent_makes_an_app_and_overwrites_nothing(project):
+    output = project.script("""
+from django.core.management import CommandError, call_command
+for words in "billing", "refunds billing", "support", "refunds shop", "a-b", "json", "refunds auth":
+    try:
+        call_command("startagent", *words.split())
+    except CommandError as error:
+        print(error)""")
+    expected = ["Wrote", "Wrote", "add 'billing' to INSTALLED_APPS", "exists", "already", "exists", "in Python"]
+    for line, text in zip(output.splitlines(), [*expected, "is taken", "is taken"], strict=True):
+        assert text in line
+    assert '"billing"' in (project.folder / "billing/agents.py").read_text()
