@@ -7,7 +7,7 @@ import asyncio
 import os
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextvars import copy_context
+from contextvars import Token, copy_context
 from functools import cache, partial
 from typing import Any
 
@@ -57,9 +57,12 @@ class _Lane(Executor):
         self._lanes = _lanes(os.getpid())
         self._thread: ThreadPoolExecutor | None = None
         self._left = False
+
+    def enter(self) -> Token[ThreadSensitiveContext]:
+        """The token is not kept here: it refers to the weak key, which would then never be collected."""
         key = ThreadSensitiveContext()
-        SyncToAsync.context_to_thread_executor[key] = self  # type: ignore[assignment]
-        self.token = SyncToAsync.thread_sensitive_context.set(key)
+        SyncToAsync.context_to_thread_executor[key] = self
+        return SyncToAsync.thread_sensitive_context.set(key)
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         call = partial(function, *args, **kwargs)
@@ -84,7 +87,9 @@ class _Lane(Executor):
 def serve_this_task() -> None:
     """For what a worker awaits directly, such as a workflow's body and hooks."""
     if threads.calling.get() is in_a_worker and (task := asyncio.current_task()):
-        task.add_done_callback(_Lane().leave)
+        lane = _Lane()
+        lane.enter()
+        task.add_done_callback(lane.leave)
 
 
 async def in_a_worker(call: Callable[[], Any], is_async: bool) -> Any:
@@ -95,11 +100,12 @@ async def in_a_worker(call: Callable[[], Any], is_async: bool) -> Any:
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(_pool(os.getpid()), copy_context().run, _as_a_request, local)
     lane = _Lane()
+    token = lane.enter()
     try:
         return await call()
     finally:
         lane.leave()
-        SyncToAsync.thread_sensitive_context.reset(lane.token)
+        SyncToAsync.thread_sensitive_context.reset(token)
 
 
 async def in_a_test(call: Callable[[], Any], is_async: bool) -> Any:

@@ -67,8 +67,8 @@ def check_is_for_tests() -> None:
 
 def in_a_transaction() -> bool:
     """Not counting the one that `TestCase` puts around a test."""
-    blocks = connections[alias()].atomic_blocks  # type: ignore[attr-defined]
-    return not all(block._from_testcase for block in blocks)
+    blocks = connections[alias()].atomic_blocks
+    return not all(block._from_testcase for block in blocks)  # type: ignore[attr-defined]
 
 
 @lru_cache(maxsize=512)

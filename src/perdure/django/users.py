@@ -1,7 +1,6 @@
 """Django's users as the owners of runs. A run's user is the primary key, as a string."""
 
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -62,7 +61,11 @@ def restore_locale(ctx: Context) -> None:
 
 
 def erase(instance: Any, using: str, **_: Any) -> None:
-    erase = partial(database.perform, erasure.erase_user_everywhere, str(instance.pk))
+    user = str(instance.pk)  # Django clears it once the deletion is done
+
+    def erase() -> None:
+        database.perform(erasure.erase_user_everywhere, user)
+
     if using == database.alias():
         erase()
     else:  # no rollback of the user's database could bring the runs back

@@ -50,6 +50,7 @@ class Runs(TestCase):
 
     @override_settings(ROOT_URLCONF=__name__)
     def test_a_run_from_a_view_follows_its_request(self):
+        self.addCleanup(translation.deactivate)
         self.client.force_login(self.ada)
         with patch.dict(connection.settings_dict, ATOMIC_REQUESTS=True):
             with self.assertLogs("django.request"), self.assertRaises(KeyError):
@@ -66,7 +67,7 @@ class Runs(TestCase):
         self.assertEqual(await run.status(), "queued")
         await adrain()
         self.assertEqual(await (await aget_run(run.id)).status(), "completed")
-        self.assertEqual([event.seq async for event in run.events(after=2)][0], 3)
+        self.assertEqual([event async for event in run.events(after=2)], (await run.journal())[2:])
         self.assertEqual((await run.result()).output, "ada 1 en-us UTC")
 
     def test_the_clock_moves_timers(self):

@@ -1,6 +1,7 @@
 """Scenarios with a real worker. Each is a function that a process of its own calls."""
 
 import asyncio
+import gc
 import json
 import threading
 import time
@@ -8,6 +9,7 @@ from contextlib import suppress
 from io import StringIO
 from pathlib import Path
 
+from asgiref.sync import SyncToAsync
 from django.contrib.auth.models import User
 from django.core.management import call_command
 from django.db import OperationalError, connection, connections, transaction
@@ -109,6 +111,7 @@ def connections_are_bounded_and_closed():
     finally:
         go.set()
     assert [run.result_sync(timeout=60).output for run in runs] == [1] * crowd
+    until(lambda: gc.collect() >= 0 and len(SyncToAsync.context_to_thread_executor) < crowd)
     until(lambda: others() == [(0,)])
 
 
