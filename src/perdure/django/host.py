@@ -75,10 +75,6 @@ class Host:
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         return self._variables.copy().run(threads.in_background, coroutine)
 
-    def submit(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
-        """For a caller on another event loop."""
-        return asyncio.wrap_future(self.spawn(coroutine))
-
     def close(self) -> None:
         if self.pid == os.getpid() and self.runtime.is_open:
             database.listeners.remove(self.runtime.notice)
