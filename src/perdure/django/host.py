@@ -1,6 +1,5 @@
 """This process's runtime and API. They live on Perdure's own event loop, whatever serves Django."""
 
-import asyncio
 import logging
 import os
 import signal
