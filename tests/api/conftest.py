@@ -1,6 +1,11 @@
-"""Only `door` and `door_process` know what serves the API. Tests of the ASGI server alone are in test_asgi.py."""
+"""Only `door` and `door_process` know what serves the API. Tests of the ASGI server alone are in test_asgi.py.
 
-from contextlib import ExitStack, contextmanager
+With PERDURE_TEST_DOOR set to `gunicorn` or `uvicorn`, Django serves it under that.
+"""
+
+import os
+from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
@@ -11,24 +16,27 @@ from tests.api.site import Site
 from tests.serving import IDENTITY, ServerProcess, serve
 
 UNLIMITED = Quota(**dict.fromkeys(Quota.__dataclass_fields__))
+DJANGO_UNDER = os.environ.get("PERDURE_TEST_DOOR")
 
 
 @pytest.fixture
-def door():
+def door(request):
     """A function from a runtime and settings to a context manager that gives a URL."""
+    if DJANGO_UNDER:
+        from tests.api import django_door
+
+        return django_door.door(DJANGO_UNDER, request)
     return lambda runtime, **settings: serve(Server(runtime, **settings))
 
 
 @pytest.fixture
-def door_process(shared_database):
+def door_process(shared_database, tmp_path):
     """Starts a process that serves the shop."""
+    if DJANGO_UNDER:
+        from tests.api import django_door
 
-    @contextmanager
-    def start(**variables):
-        with ServerProcess("tests.api.shop:server", PERDURE_DATABASE_URL=shared_database, **variables) as process:
-            yield process
-
-    return start
+        return partial(django_door.process, DJANGO_UNDER, tmp_path, shared_database)
+    return partial(ServerProcess, "tests.api.shop:server", PERDURE_DATABASE_URL=shared_database)
 
 
 @pytest.fixture

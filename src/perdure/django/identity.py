@@ -5,6 +5,7 @@ from typing import Any
 from django.apps import apps
 from django.http import HttpRequest, HttpResponse, QueryDict
 from django.middleware.csrf import CsrfViewMiddleware
+from django.utils.functional import SimpleLazyObject
 
 from perdure.api import Problem
 from perdure.api.identity import is_session_token
@@ -24,7 +25,8 @@ def vouch(request: HttpRequest) -> Identity | None:
         return users.identity_of(user)
     has_key = (scheme.lower() == "bearer" and not is_session_token(token.strip())) or "x-api-key" in request.headers
     user = getattr(request, "user", None)
-    if has_key or not (user and user.is_authenticated):
+    # With no cookie there is no login, and looking for one would load a session for nothing.
+    if has_key or (type(user) is SimpleLazyObject and not request.COOKIES) or not (user and user.is_authenticated):
         return None
     request.POST = QueryDict()  # or the check would use up a form's body, looking for the token there
     check = _Csrf(lambda request: HttpResponse())

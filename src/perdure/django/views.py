@@ -1,53 +1,69 @@
 """The HTTP API as one view. It only translates, and it holds no database connection while it waits or streams."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing
-from typing import Any
+import signal
+import socket
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, aclosing, suppress
+from functools import partial
+from queue import Empty, SimpleQueue
 from urllib.parse import quote, unquote
 
 import django
-from asgiref.sync import async_to_sync
+from asgiref.sync import async_to_sync, sync_to_async
 from django.core.handlers.asgi import ASGIRequest
-from django.db import connections
+from django.db import InterfaceError, OperationalError, connections
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.views.decorators.csrf import csrf_exempt
 
 from perdure.api import Api, Problem, Request, Response
 from perdure.api.http import Frames, sse
+from perdure.core.errors import StoreError
 from perdure.django import conf, host, users
 from perdure.django.identity import vouch
 from perdure.engine.threads import on_a_thread
 
-_CHUNK_BYTES = 2**16
+_Piece = bytes | Future[None] | None
+"""Part of a stream, a question whether its reader has got this far, or its end."""
+_AHEAD_BYTES = 2**16
+_PING_SECONDS = 1
+"""A WSGI server learns that a client has left only by writing to it. Until then its stream takes up a thread."""
 
 
 @csrf_exempt  # `vouch` checks it for those who are logged in; a token needs no check
 def api(request: HttpRequest, path: str) -> HttpResponseBase:
     try:
         translated = _translate(request, path)
-    except Problem as problem:
+        here = None if host.in_tests() else host.current(serving=True)
+    except (Problem, StoreError, OperationalError, InterfaceError) as error:  # a login is looked up in the database
+        problem = Problem.of(error if isinstance(error, Problem) else StoreError(str(error)))
+        assert problem
         return _reply(problem.response())
-    if host.in_tests():
+    if not here:
         return async_to_sync(_in_a_test)(translated)
-    try:
-        here = host.current(serving=True)
-    except Exception as error:
-        if not (refusal := Problem.of(error)) or refusal.status != 503:
-            raise
-        return _reply(refusal.response())
     if "wait" in request.GET or path.strip("/").startswith(("v1/", "mcp")):
         connections.close_all()
-    response = here.block_on(here.api.handle(translated))
+    sending = AsyncExitStack()
+    response = here.block_on(_handle(here.api, translated, sending))
     if not response.frames:
-        return _reply(response)
-    connections.close_all()
+        reply = _reply(response)
+        return _once_sent(reply, lambda: here.spawn(sending.aclose())) if response.reader else reply
+    relay, resumable = _Relay(here, response.frames), translated.path[0] in ("runs", "conversations")
     # Django gathers the wrong kind of iterator into a list before it sends any of it.
-    return _reply(response, (_relay if isinstance(request, ASGIRequest) else _relay_sync)(here, response.frames))
+    stream = relay.for_asgi() if isinstance(request, ASGIRequest) else relay.for_wsgi(resumable)
+    return _once_sent(_reply(response, stream), relay.pumping.cancel)
 
 
 api.login_required = False  # type: ignore[attr-defined]  # LoginRequiredMiddleware would redirect a token's holder
 api._non_atomic_requests = connections  # type: ignore[attr-defined]  # every alias is `in` it
+
+
+async def _handle(api: Api, request: Request, sending: AsyncExitStack) -> Response:
+    response = await api.handle(request)
+    response.body = response.content()
+    return sending.enter_context(api.sending(request, response)) if response.reader else response
 
 
 def _translate(request: HttpRequest, path: str) -> Request:
@@ -59,10 +75,14 @@ def _translate(request: HttpRequest, path: str) -> Request:
         raw.removeprefix(f"{mount}/") if unquote(raw) == request.path and raw.startswith(f"{mount}/") else quote(path)
     )
     headers = {name.lower(): value for name, value in request.headers.items()} | {"host": request.get_host()}
+    query, seconds = {name: value for name, value in request.GET.dict().items() if value}, _stream_seconds(request)
+    with suppress(KeyError, ValueError):
+        if seconds and not _has_threads(request) and float(query["wait"]) > seconds:
+            query["wait"] = str(seconds)
     return Request(
         request.method or "GET",
         [unquote(segment) for segment in below.strip("/").split("/")],
-        {name: value for name, value in request.GET.dict().items() if value},
+        query,
         headers,
         _body(request),
         request.META.get("REMOTE_ADDR", ""),
@@ -71,31 +91,40 @@ def _translate(request: HttpRequest, path: str) -> Request:
         request,
         vouched=vouch(request),
         metadata=users.locale(),
-        stream_seconds=_stream_seconds(request),
+        stream_seconds=seconds,
     )
 
 
+def _has_threads(request: HttpRequest) -> bool:
+    return bool(request.META.get("wsgi.multithread"))  # Django sets it under ASGI too
+
+
 def _stream_seconds(request: HttpRequest) -> float | None:
-    if isinstance(request, ASGIRequest):
-        return None if django.VERSION >= (5,) else 60  # before 5, Django does not notice that a client has left
+    if isinstance(request, ASGIRequest) and django.VERSION >= (5,):  # before 5, it does not notice that a client left
+        return None
     # A stream takes up a thread, or a whole worker, which its server kills if that goes on for long.
-    return 20 if request.META.get("wsgi.multithread") else 3
+    return 20 if _has_threads(request) else 3
 
 
-def _body(request: HttpRequest) -> AsyncIterator[bytes]:
-    """It is read only if the API asks for it, so a refused upload is not."""
-    chunked = request.META.get("wsgi.input_terminated") and not request.META.get("CONTENT_LENGTH")
-    stream: Any = request.META["wsgi.input"] if chunked else request  # Django takes no length for an empty body
-
-    async def chunks() -> AsyncIterator[bytes]:
-        while (
-            chunk := stream.read(_CHUNK_BYTES)
-            if isinstance(request, ASGIRequest)
-            else await on_a_thread(stream.read, _CHUNK_BYTES)
-        ):
+async def _body(request: HttpRequest) -> AsyncIterator[bytes]:
+    """Under WSGI it is read only if the API asks for it, so a refused upload is not. Under ASGI, Django has it all."""
+    length, is_asgi = request.META.get("CONTENT_LENGTH", ""), isinstance(request, ASGIRequest)
+    declared, size = int(length) if length.isdecimal() else None, 0
+    # Django takes a body with no length for an empty one. A read waits until it is full, so small ones keep to a limit.
+    chunked = declared is None and request.META.get("wsgi.input_terminated")
+    read, most = (request.META["wsgi.input"].read, 2**12) if chunked else (request.read, 2**16)
+    try:
+        while size != declared and (chunk := read(most) if is_asgi else await on_a_thread(read, most)):
+            size += len(chunk)
             yield chunk
-
-    return chunks()
+    except asyncio.CancelledError:
+        with suppress(KeyError, OSError):  # or the thread would wait for as long as the client likes
+            request.META["gunicorn.socket"].shutdown(socket.SHUT_RD)
+        raise
+    except OSError:
+        size = -1
+    if size < (declared or 0):
+        raise Problem(400, "cut_off", "The body was cut off, or middleware has used it up. Send it again.")
 
 
 def _reply(response: Response, stream: Iterator[bytes] | AsyncIterator[bytes] | None = None) -> HttpResponseBase:
@@ -108,32 +137,85 @@ def _reply(response: Response, stream: Iterator[bytes] | AsyncIterator[bytes] | 
     return reply
 
 
-async def _next(frames: Frames) -> bytes | None:
-    batch = await anext(frames, None)
-    return None if batch is None else sse(batch)
+def _once_sent(reply: HttpResponseBase, release: Callable[[], object]) -> HttpResponseBase:
+    # Django does not close a response whose client left early, but it does drop it.
+    reply._resource_closers.append(weakref.finalize(reply, release))  # type: ignore[attr-defined]
+    return reply
 
 
-async def _close(frames: Frames) -> None:
-    while frames.ag_running:  # type: ignore[attr-defined]  # noqa: ASYNC110 - a cancelled `_next` is still unwinding
-        await asyncio.sleep(0)
-    await frames.aclose()
+class _Relay:
+    """Carries a stream from Perdure's loop to the server. It begins at once, so that middleware costs no live text.
 
+    It closes the request's connections when it is first read, since middleware may make queries after the view.
+    """
 
-def _relay_sync(here: host.Host, frames: Frames) -> Iterator[bytes]:
-    try:
-        yield sse(())  # a WSGI server sends the headers with the first bytes
-        while chunk := here.block_on(_next(frames)):
+    def __init__(self, here: host.Host, frames: Frames) -> None:
+        self._queue = SimpleQueue[_Piece]()
+        self._wake: Callable[[], object] | None = None
+        self.pumping = here.spawn(self._pump(frames))
+        self.pumping.add_done_callback(lambda _: self._put(None))
+
+    async def _pump(self, frames: Frames) -> None:
+        unread = 0
+        async with aclosing(frames):
+            async for batch in frames:
+                self._put(chunk := sse(batch))
+                if (unread := unread + len(chunk)) > _AHEAD_BYTES:
+                    self._put(caught_up := Future[None]())
+                    await asyncio.wrap_future(caught_up)
+                    unread = 0
+
+    def _put(self, piece: _Piece) -> None:
+        self._queue.put(piece)
+        if wake := self._wake:
+            self._wake = None
+            wake()
+
+    def _take(self, seconds: float) -> tuple[bytes, bool]:
+        """All that has come, and whether more will."""
+        pieces = [self._queue.get(timeout=seconds), *(self._queue.get() for _ in range(self._queue.qsize()))]
+        for piece in pieces:
+            if isinstance(piece, Future) and piece.set_running_or_notify_cancel():
+                piece.set_result(None)
+        return b"".join(piece for piece in pieces if isinstance(piece, bytes)), None not in pieces
+
+    def for_wsgi(self, resumable: bool) -> Iterator[bytes]:
+        connections.close_all()
+        yield sse(())  # the server sends the headers with the first bytes
+        more = True
+        while more:
+            # gunicorn waits for streams before it lets a worker hand over, which would leave tools too little time.
+            if resumable and _gunicorn_is_stopping():
+                return
+            try:
+                chunk, more = self._take(_PING_SECONDS)
+            except Empty:
+                chunk = sse(())
             yield chunk
-    finally:
-        here.block_on(_close(frames))
+        self.pumping.result()
+
+    async def for_asgi(self) -> AsyncIterator[bytes]:
+        more, ready = True, asyncio.Event()
+        wake = partial(asyncio.get_running_loop().call_soon_threadsafe, ready.set)
+        try:
+            await sync_to_async(connections.close_all)()
+            while more:
+                ready.clear()
+                self._wake = wake  # before looking, or a piece could slip in between
+                if self._queue.empty():
+                    await ready.wait()
+                else:
+                    chunk, more = self._take(0)
+                    yield chunk
+            self.pumping.result()
+        finally:
+            self._wake = None
+            self.pumping.cancel()
 
 
-async def _relay(here: host.Host, frames: Frames) -> AsyncIterator[bytes]:
-    try:
-        while chunk := await here.submit(_next(frames)):
-            yield chunk
-    finally:
-        here.submit(_close(frames))
+def _gunicorn_is_stopping() -> bool:
+    """It tells an application nothing, and no handler can be set from a request's thread. Its own knows the worker."""
+    return getattr(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), "alive", None) is False
 
 
 async def _in_a_test(request: Request) -> HttpResponseBase:

@@ -1,0 +1,1 @@
+"""An app that takes the place of `shop` where real servers are tested."""
