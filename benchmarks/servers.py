@@ -3,11 +3,18 @@
 servers.py FRAMEWORK PORT DATABASE_URL
 """
 
+import asyncio
 import importlib
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import uvicorn
 from workloads import toolbox
+
+QUOTA = {"messages_per_minute": 10**6, "messages_per_day": 10**6, "executing_runs": 10**3}
+"""Perdure's callers are end users with a JWT. Their quotas are counted, and set too high to be reached."""
 
 
 async def agent_of(driver):
@@ -15,19 +22,46 @@ async def agent_of(driver):
     return driver.build(await driver.connect("openai-chat", "aiohttp"), toolbox([]))
 
 
-async def perdure(database):
-    """Callers are end users with a JWT. Their quotas are counted, and set too high to be reached."""
-    from perdure import Agent, Runtime, workflow
-    from perdure.server import Quota, Server
+def programs():
+    from perdure import Agent, workflow
 
     @workflow(access="users")
     async def idle(ctx):
         return await ctx.ask("Go on?")
 
     model, instructions = "openai-chat:gpt-4o-mini", importlib.import_module("drivers").INSTRUCTIONS
-    agent = Agent("bench", model=model, instructions=instructions, tools=toolbox([]), access="users")
-    quota = Quota(messages_per_minute=10**6, messages_per_day=10**6, executing_runs=10**3)
-    return Server(Runtime([agent, idle], database=database), quota=quota)
+    return [Agent("bench", model=model, instructions=instructions, tools=toolbox([]), access="users"), idle]
+
+
+async def perdure(database):
+    from perdure import Runtime
+    from perdure.server import Quota, Server
+
+    return Server(Runtime(programs(), database=database), quota=Quota(**QUOTA))
+
+
+async def django(database):
+    """Perdure's app in a project as `startproject` makes it, but with DEBUG off."""
+    from django.core.asgi import get_asgi_application
+    from django.core.management import call_command
+
+    path = Path(database.removeprefix("sqlite:///"))
+    command = [sys.executable, "-m", "django", "startproject", "project", path.parent]
+    await asyncio.to_thread(subprocess.check_call, command)
+    files = {
+        "settings.py": "DEBUG, ALLOWED_HOSTS = False, ['127.0.0.1']\nINSTALLED_APPS += ['perdure.django', 'project']\n"
+        f"DATABASES['default']['NAME'] = {str(path)!r}\nPERDURE = {{'QUOTA': {QUOTA}}}",
+        "urls.py": "from django.urls import include\nurlpatterns.append(path('', include('perdure.django.urls')))",
+        "agents.py": "from servers import programs\nbench, idle = programs()",
+    }
+    for name, source in files.items():
+        with (path.parent / "project" / name).open("a") as file:
+            file.write(f"\n{source}\n")
+    sys.path.insert(0, str(path.parent))
+    os.environ["DJANGO_SETTINGS_MODULE"] = "project.settings"
+    application = get_asgi_application()
+    await asyncio.to_thread(call_command, "migrate")
+    return application
 
 
 async def agno(database):

@@ -1,4 +1,4 @@
-"""Run Perdure's HTTP server, storing every run on SQLite, beside AgentOS and pydantic-ai under FastAPI."""
+"""Run Perdure's HTTP server, storing every run on SQLite, beside its Django app, AgentOS and pydantic-ai."""
 
 import argparse
 import asyncio
@@ -25,8 +25,9 @@ from aiohttp import web
 
 SECRET, AT_ONCE, STREAMS = secrets.token_hex(), 50, 5_000
 PROMPT, ANSWER = "rounds=5 tokens=20", [f"t{i}" for i in range(20)]
+OURS = "perdure", "django"
 TEXT_OF = {
-    "perdure": lambda event: event["data"]["text"] if event["type"] == "text.delta" else "",
+    **dict.fromkeys(OURS, lambda event: event["data"]["text"] if event["type"] == "text.delta" else ""),
     "agno": lambda event: (event["event"] == "RunContent" and event.get("content")) or "",
     "pydantic_ai": lambda event: event["text"],
 }
@@ -154,17 +155,18 @@ async def main(options):
         alone = ["-"] * len(samples)
         print_table(
             [
-                ["", *samples, "vs best"],
+                ["", *samples, "vs best peer"],
                 [
                     f"streamed runs a second, {AT_ONCE} at once",
                     *map(number, rates),
-                    f"{rates[0] / max(rates[1:]):.2f}x",
+                    f"{rates[0] / max(rates[2:]):.2f}x",
                 ],
-                ["server CPU ms a run", *map(number, costs), f"{min(costs[1:]) / costs[0]:.2f}x"],
+                ["server CPU ms a run", *map(number, costs), f"{min(costs[2:]) / costs[0]:.2f}x"],
                 [f"provider to client, {AT_ONCE} streams, median ms", number(await token_delay(environment)), *alone],
                 [f"kB for each of {STREAMS:,} open streams", number(await stream_kilobytes(environment)), *alone],
             ]
         )
+        print(f"\nDjango serves {rates[1] / rates[0]:.0%} of the standalone server's runs a second (target: 70%).")
 
 
 if __name__ == "__main__":
