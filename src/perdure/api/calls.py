@@ -141,8 +141,7 @@ class Call:
             if not earlier:
                 raise
         options |= {"tenant": tenant or None, "user": user or None}
-        if self.request.metadata:
-            options["metadata"] = {**(options.get("metadata") or {}), **self.request.metadata}
+        options["ambient"] = self.request.metadata
         options["guard"] = limits.executing_guard(self.api.settings.quota, self.identity)
         content = await self.content(input, files)
         try:

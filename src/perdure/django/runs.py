@@ -45,7 +45,7 @@ def submit(program: str | Program | HasProgram, input: Any = None, *, user: Any 
         user = user.pk
     elif user is not None and conf.get("TENANT") and "tenant" not in options and (found := users.find(user)).pk:
         options["tenant"] = users.tenant_of(found)
-    options["metadata"] = users.locale() | dict(options.get("metadata") or {})
+    options["ambient"] = users.locale()
     submission = new_submission(_scope(), program, input, {**options, "user": None if user is None else str(user)})  # type: ignore[typeddict-item]
     if submission.run.program not in conf.programs():
         known = ", ".join(sorted(conf.programs())) or "none"
@@ -53,16 +53,7 @@ def submit(program: str | Program | HasProgram, input: Any = None, *, user: Any 
             f"No app's agents.py has {submission.run.program!r} at its top level (found: {known}).",
             code="unknown_program",
         )
-    return DjangoRun(database.perform(_store, submission))
-
-
-def _store(tx: Transaction, submission: submissions.Submission) -> RunRow:
-    run, key = submission.run, submission.idempotency_key
-    if key and (earlier := submissions.run_of_key(tx, run.tenant, run.user_id, key, key)):
-        # The same request is still the same when it is repeated in another language.
-        first = rows.journal(tx, earlier)[0].data.get("metadata", {})
-        submission.queued["metadata"][users.LOCALE] = first.get(users.LOCALE)
-    return submissions.submit(tx, submission).run
+    return DjangoRun(database.perform(submissions.submit, submission).run)
 
 
 async def asubmit(program: str | Program | HasProgram, input: Any = None, **options: Any) -> "DjangoRun":

@@ -46,6 +46,8 @@ class SubmitOptions(RunOptions, total=False):
     """For Perdure's own doors: an end user sent the `history`, and may have written its replies too."""
     guard: Callable[[Transaction], None] | None
     """For Perdure's own doors: see `Submission.guard`."""
+    ambient: Mapping[str, Any] | None
+    """Likewise."""
 
 
 def check_options(options: Mapping[str, Any], known: frozenset[str]) -> None:
@@ -100,6 +102,7 @@ def new_submission(scope: Scope, program: str | Program | HasProgram, input: Any
         on_busy,
         key,
         guard=options.get("guard"),
+        ambient=options.get("ambient"),
         titles=getattr(scope.programs.get(name), "converses", False),
     )
 

@@ -1,6 +1,6 @@
 """Every way that a run comes to exist: submit, a child, a retry and a fork."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -33,6 +33,8 @@ class Submission:
     claimant: Claimant | None = None
     """A worker with a free slot, which takes the lease in the same transaction."""
     inherited: Sequence[Entry] = ()
+    ambient: Mapping[str, Any] | None = None
+    """Metadata that a door adds, such as the language. A request is the same whatever this holds."""
     titles: bool = False
     """Whether its input is something that a user said, and so may be its conversation's title."""
     guard: Callable[[Transaction], None] | None = None
@@ -62,7 +64,10 @@ def submit(tx: Transaction, submission: Submission) -> Claim:
     if "timeout" in submission.queued:
         run.deadline_at = (run.start_at or run.created_at) + submission.queued["timeout"]
     tx.notice.woke |= bool(run.ready_at or run.wake_at or run.deadline_at)
-    entries = [("run.queued", submission.queued), *submission.inherited]
+    queued = submission.queued
+    if submission.ambient:
+        queued = queued | {"metadata": {**queued.get("metadata", {}), **submission.ambient}}
+    entries = [("run.queued", queued), *submission.inherited]
     events = [Event(run.id, seq, type, run.created_at, data) for seq, (type, data) in enumerate(entries, 1)]
     rows.insert(tx, run, events)
     return Claim(run, events if run.worker else [])
