@@ -38,6 +38,8 @@ CREATE INDEX perdure_runs_family ON perdure_runs (root) WHERE parent IS NOT NULL
 CREATE INDEX perdure_runs_owner ON perdure_runs (tenant, user_id, conversation, turn);
 CREATE INDEX perdure_runs_listed ON perdure_runs (tenant, user_id, id) WHERE parent IS NULL;
 CREATE INDEX perdure_runs_open ON perdure_runs (tenant, user_id) WHERE ended_at IS NULL;
+CREATE INDEX perdure_runs_halted ON perdure_runs (status, id)
+    WHERE status = 'waiting' OR status = 'paused' OR status = 'failed' OR status = 'cancelled';
 CREATE UNIQUE INDEX perdure_runs_retry ON perdure_runs (retry_of) WHERE retry_of IS NOT NULL;
 
 CREATE TABLE perdure_events (
@@ -56,6 +58,7 @@ CREATE TABLE perdure_requests (
 );
 CREATE INDEX perdure_requests_root ON perdure_requests (root, id);
 CREATE INDEX perdure_requests_open ON perdure_requests (expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX perdure_requests_inbox ON perdure_requests (run, id) WHERE expires_at IS NOT NULL;
 
 CREATE TABLE perdure_conversations (
     tenant TEXT NOT NULL, user_id TEXT NOT NULL, id TEXT NOT NULL, title TEXT, active_run TEXT,

@@ -1,0 +1,55 @@
+"""The admin, whose cases are in `project/cases/admin.py`, and the example shop."""
+
+import re
+import socket
+
+import httpx
+import pytest
+
+from tests.django_app.manage import ROOT
+from tests.serving import until
+
+SHOP = ROOT / "examples/django_shop"
+# Wagtail's migrations take several times as long as these cases, so its tables are made without them.
+WAGTAIL_ALONE = """
+INSTALLED_APPS.remove("django.contrib.admin")
+INSTALLED_APPS += [app for app in ("wagtail.documents", "wagtail.images") if app not in INSTALLED_APPS]
+MIGRATION_MODULES = {f"wagtail{app}": None for app in ("core", "admin", "users", "search", "docs", "images")}
+"""
+
+
+def test_djangos_admin(any_project):
+    assert "skipped" not in any_project.test("cases.admin.InDjango")
+
+
+def test_wagtails_admin_without_djangos(project):
+    pytest.importorskip("wagtail")
+    project.wagtail, project.settings = True, WAGTAIL_ALONE
+    assert "skipped" not in project.test("cases.admin.InWagtail")
+
+
+@pytest.fixture
+def shop(project):
+    project.variables |= {"SHOP_DATA": str(project.folder), "PYTHONPATH": str(ROOT / "src")}
+    return project
+
+
+def test_the_shops_own_tests_pass(shop):
+    assert "Ran 5 tests" in shop.run(SHOP / "manage.py", "test", "shop")
+
+
+def test_the_shop_starts_with_one_command_and_its_printed_password_works(shop):
+    shop.variables |= {"PERDURE_MODEL": "openai:gpt-4o-mini", "OPENAI_API_KEY": "unused"}
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    transport = httpx.HTTPTransport(retries=8)
+    with (
+        shop.process(SHOP / "start.py", "--port", str(port)) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", transport=transport, timeout=60, trust_env=False) as client,
+    ):
+        until(lambda: "Starting" in shop.log() or process.poll() is not None, 90)
+        assert "Model: openai:gpt-4o-mini" in shop.log()
+        password = re.search(r"as customer, password (\S+)", shop.log())[1]
+        form = {"username": "customer", "password": password}
+        form["csrfmiddlewaretoken"] = client.get("/login/").cookies["csrftoken"]
+        assert "Teapot" in client.post("/login/", data=form, follow_redirects=True).text
