@@ -3,6 +3,7 @@
 import shutil
 import signal
 import threading
+import time
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -19,7 +20,7 @@ REST_FRAMEWORK = {"DEFAULT_AUTHENTICATION_CLASSES": _KINDS}
 MIDDLEWARE.insert(0, "django.middleware.gzip.GZipMiddleware")
 MIDDLEWARE += ["django.contrib.auth.middleware.LoginRequiredMiddleware"] * (django.VERSION >= (5, 1))
 DATABASES["default"]["ATOMIC_REQUESTS"] = SESSION_SAVE_EVERY_REQUEST = True
-PERDURE["QUOTA"] = dict.fromkeys(["streams", "messages_per_minute", "executing_runs"])
+PERDURE["QUOTA"] = dict.fromkeys(["streams", "messages_per_minute", "executing_runs"]) | {"transfer_bytes": 1}
 """
 IDS = {"ada": "1", "bob": "2", "root": "3", "olga": "4", "gone": "5"}
 PREPARE = f"""
@@ -142,6 +143,16 @@ def test_a_body_over_the_limit_is_refused_and_one_over_djangos_own_is_not(site):
     assert refusal(site.ada.post("/runs", content=iter([b" " * 4 * 2**20, b"{}"]))) == (413, "too_large")
 
 
+def test_a_large_download_counts_against_its_reader_only_until_it_is_sent(site):
+    reader = site.caller(token("reader"), **{"accept-encoding": "identity"})
+    path = f"/files/{reader.upload(b'x' * 16 * 2**20)}"
+    with reader.stream("GET", path) as unread:
+        assert unread.status_code == 200
+        assert refusal(reader.get(path)) == (429, "too_many_transfers")
+    for _ in range(2):  # after one that was given up, and after one that was read
+        until(lambda: reader.get(path).is_success)
+
+
 # Streams
 
 
@@ -177,7 +188,7 @@ def test_the_sync_worker_streams_but_ends_streams_and_waits_early_to_serve_other
         with site.ada.follow(f"/runs/{run}/events", [event["id"] for event in seen if event["id"]][-1]) as stream:
             seen += up_to(stream, "text.delta")
             assert shown(seen) == "Hel"
-            gate.touch()  # had the first stream held the worker, or this one its text, it would not come to this
+            gate.touch()
             seen += stream
         assert site.ada.finish(run)["output"] == "Hello there."
     numbers = [event["seq"] for event in seen if event["seq"]]
@@ -243,7 +254,9 @@ def test_a_graceful_stop_ends_streams_lets_a_tool_finish_and_hands_over_at_once(
             opening = threading.Timer(1.5, tool.touch)
             opening.start()
             stack.callback(opening.join)
+            began = time.monotonic()
             assert "run.completed" not in [event["type"] for event in stream]
+            assert time.monotonic() - began < 15  # it ended for the stop, and not of old age
         if number == "SIGTERM":
             site.server.process.wait(60)
             site = stack.enter_context(serving(project, kind))

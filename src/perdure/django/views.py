@@ -37,10 +37,13 @@ def api(request: HttpRequest, path: str) -> HttpResponseBase:
     try:
         translated = _translate(request, path)
         here = None if host.in_tests() else host.current(serving=True)
-    except (Problem, StoreError, OperationalError, InterfaceError) as error:  # a login is looked up in the database
-        problem = Problem.of(error if isinstance(error, Problem) else StoreError(str(error)))
-        assert problem
+    except Problem as problem:
         return _reply(problem.response())
+    except (StoreError, OperationalError, InterfaceError) as error:  # a login is looked up in the database
+        host.log.error("A request could not use the database: %s", error)
+        unavailable = Problem.of(StoreError(str(error)))
+        assert unavailable
+        return _reply(unavailable.response())
     if not here:
         return async_to_sync(_in_a_test)(translated)
     if "wait" in request.GET or path.strip("/").startswith(("v1/", "mcp")):
