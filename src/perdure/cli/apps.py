@@ -139,6 +139,15 @@ def pick_model(wanted: str | models.Model | None, tell: Callable[[str], object] 
     return model.name
 
 
+def prepare_models(runtime: Runtime, tell: Callable[[str], object] = note) -> None:
+    """Before the first run, which should not wait for a download."""
+    os.environ["PERDURE_MODEL"] = models.detect()
+    agents = [getattr(program, "_agent", program) for program in runtime.programs.values()]
+    wanted = [agent.model for agent in agents if isinstance(agent, Agent)]
+    for model in dict.fromkeys(model for model in wanted if model is None or isinstance(model, str)):
+        pick_model(model, tell)
+
+
 @dataclass(frozen=True)
 class Door:
     """An open runtime that executes only the runs that this command starts or adopts."""

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from perdure import Agent, Runtime, UsageError, models
-from perdure.cli.apps import database_option, load, pick_model, server_of
+from perdure import UsageError
+from perdure.cli.apps import database_option, load, prepare_models, server_of
 from perdure.cli.logs import start_logging
 from perdure.cli.terminal import write
 from perdure.core.errors import missing_extra
@@ -72,7 +72,7 @@ def serve(
     with _listen(host, port, api.settings) as listener:
         start_logging(log_level)
         if runtime.concurrency and not runtime.dispatch:
-            _prepare_models(runtime)
+            prepare_models(runtime, log.info)
         key = None if api.settings.has_identity else secrets.token_urlsafe(32)
         if key:
             api.settings.api_keys, api.link_is_unused = {"operator": key}, True
@@ -117,15 +117,6 @@ def _check_identity(host: str, settings: "Settings") -> None:
             raise UsageError(
                 f"The key of {name!r} could be guessed: it needs {_KEY_CHARACTERS} characters. Make one: {_MAKE_KEY}"
             )
-
-
-def _prepare_models(runtime: Runtime) -> None:
-    """Before the first request, which should not wait for a download."""
-    os.environ["PERDURE_MODEL"] = models.detect()
-    agents = [getattr(program, "_agent", program) for program in runtime.programs.values()]
-    wanted = [agent.model for agent in agents if isinstance(agent, Agent)]
-    for model in dict.fromkeys(model for model in wanted if model is None or isinstance(model, str)):
-        pick_model(model, log.info)
 
 
 def _allow_open_files() -> None:

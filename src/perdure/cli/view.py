@@ -150,7 +150,10 @@ class View:
         data, chars = event.data, self._chars
         match event.type:
             case "run.queued" if self._record and event.run == self._root:
-                return f"> {brief(data['input'], chars)}", "bold"
+                kin = "".join(
+                    f" (a {kind} of {data[f'{kind}_of']})" for kind in ("retry", "fork") if f"{kind}_of" in data
+                )
+                return f"> {brief(data['input'], chars)}{kin}", "bold"
             case "message.received":
                 return f"> {brief(data['message'], chars)}", "bold"
             case "run.started" if self._record and data["attempt"] > 1:
@@ -160,7 +163,8 @@ class View:
             case "run.waiting" if any(wait["type"] == "message" for wait in data["for"]):
                 return "Waiting for a message", "dim"
             case "run.failed" if self._record or event.run != self._root:
-                return f"✗ Failed ({data['error']['code']}): {brief(data['error']['message'], chars)}", "red"
+                again = " Its policy retries it as a new run." * ("retry_at" in data)
+                return f"✗ Failed ({data['error']['code']}): {brief(data['error']['message'], chars)}{again}", "red"
             case "model.failed" if "retry_at" in data:
                 delay = max(data["retry_at"] - event.timestamp, 0)
                 return f"! {brief(data['error']['message'], chars)} Trying again in {delay:.1f} s.", "yellow"

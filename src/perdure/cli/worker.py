@@ -7,7 +7,7 @@ from dataclasses import asdict
 import click
 
 from perdure import Runtime, UsageError
-from perdure.cli.apps import database_option, json_option, load, opened
+from perdure.cli.apps import database_option, json_option, load, opened, prepare_models
 from perdure.cli.terminal import note, table, write_json
 from perdure.core.ids import check_name
 from perdure.engine.supervisor import Link, supervise
@@ -54,6 +54,7 @@ def _work(link: Link, app: str, database: str | None, concurrency: int | None, q
     runtime.concurrency = concurrency or runtime.concurrency
     if database_url(runtime.database) == "memory:":
         raise UsageError("Nothing can submit to a worker whose database is in memory. Pass --database URL.")
+    prepare_models(runtime)
     link.work(runtime)
 
 
