@@ -1,3 +1,4 @@
+import os
 import signal
 
 from tests.django_app.manage import PROJECT, Project
@@ -29,6 +30,53 @@ def test_a_test_that_asks_for_no_database_cannot_drain_the_real_one(project):
     (project.folder / "careless.py").write_text(source)
     assert "'default' is not a test database" in project.manage("test", "careless", code=1)
     assert not (project.folder / "db.sqlite3").exists()
+
+
+def test_a_real_database_with_a_name_like_a_tests_is_refused(project):
+    project.settings = "DATABASES['default']['TEST'] = {'NAME': BASE_DIR / 'db.sqlite3.test'}"
+    test_a_test_that_asks_for_no_database_cannot_drain_the_real_one(project)
+
+
+def test_agents_run_in_place_leave_no_connection_and_do_not_wait_for_the_pool(project):
+    project.settings = "PERDURE = {'THREADS': 1}"
+    live(project, "agents_run_in_place")
+
+
+def test_a_database_that_hangs_does_not_hold_up_the_site(project):
+    live(project, "a_database_that_hangs")
+
+
+def test_runserver_goes_on_with_runs_before_any_request(project):
+    project.manage("migrate")
+    with project.process(PROJECT / "manage.py", "runserver", "127.0.0.1:0", process_group=0) as server:
+        try:
+            source = "from perdure.django import submit; print(submit('support', 'Hi').result_sync(timeout=60).output)"
+            assert project.script(source) == "You said: Hi\n"
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+
+
+def test_a_uuid_in_any_spelling_is_one_user(project):
+    (project.folder / "people").mkdir()
+    (project.folder / "people/models.py").write_text("""
+from django.contrib.auth.models import AbstractUser
+from django.db import models
+class Person(AbstractUser):
+    id = models.UUIDField(primary_key=True)""")
+    project.settings = "INSTALLED_APPS += ['people']; AUTH_USER_MODEL = 'people.Person'"
+    project.script("""
+from django.core.management import call_command
+from people.models import Person
+from perdure.django import submit
+from perdure.django.models import Run
+call_command("makemigrations", "people")
+call_command("migrate")
+ada = Person.objects.create(pk="AB" * 16, username="ada")
+for user in ada, "ab" * 16, Person.objects.get():
+    submit("support", "Hi", user=user)
+assert {run.user_id for run in Run.objects.all()} == {str(Person.objects.get().pk)}
+ada.delete()
+assert not Run.objects.exists()""")
 
 
 def test_system_checks(project):

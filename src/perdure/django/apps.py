@@ -4,8 +4,9 @@ from django.core.checks import register
 from django.core.signals import request_started, setting_changed
 from django.db.backends.signals import connection_created
 from django.db.models.signals import post_delete
+from django.utils.autoreload import autoreload_started
 
-from perdure.django import checks, conf, database, host, users
+from perdure.django import calling, checks, conf, database, host, users
 
 
 class PerdureConfig(AppConfig):
@@ -15,8 +16,12 @@ class PerdureConfig(AppConfig):
     def ready(self) -> None:
         register(checks.check, "perdure")
         request_started.connect(host.on_request)
+        autoreload_started.connect(host.on_reload)
         setting_changed.connect(conf.forget)
         connection_created.connect(database.prepare_sqlite)
+        connection_created.connect(calling.note_connection)
+        database.note_real_names()
+        calling.install()
         if not apps.is_installed("django.contrib.auth"):
             return  # a check says so
         for model in apps.get_models():  # a receiver for all models would slow every delete

@@ -5,9 +5,11 @@ Django gives each thread a connection, so bounding the threads bounds the connec
 
 import asyncio
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextvars import Token, copy_context
+from contextlib import ExitStack
+from contextvars import ContextVar, Token, copy_context
 from functools import cache, partial
 from typing import Any
 
@@ -22,6 +24,27 @@ from perdure.engine import threads
 @cache
 def _pool(pid: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(conf.get("THREADS"), "perdure-call")
+
+
+main_connections: dict[str, Any] = {}
+"""The main thread's, which are a test's."""
+
+
+def note_connection(connection: Any, **_: Any) -> None:
+    if threading.current_thread() is threading.main_thread() and connection.alias in connections:
+        main_connections[connection.alias] = connection
+
+
+def _seeing_the_test(call: Callable[[], Any]) -> Any:
+    """A `TestCase` that waits in `run_sync` lends its connections, since no other can see into its transaction."""
+    with ExitStack() as stack:
+        for alias, lent in list(main_connections.items()):
+            if any(block._from_testcase for block in lent.atomic_blocks[:1]):
+                stack.callback(connections.__setitem__, alias, connections[alias])
+                stack.callback(lent.dec_thread_sharing)
+                lent.inc_thread_sharing()
+                connections[alias] = lent
+        return call()
 
 
 def _as_a_request(call: Callable[[], Any]) -> Any:
@@ -65,7 +88,7 @@ class _Lane(Executor):
         return SyncToAsync.thread_sensitive_context.set(key)
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        call = partial(function, *args, **kwargs)
+        call = partial(_seeing_the_test, partial(function, *args, **kwargs))
         if self._left:  # a task that outlived the call which started it
             return _pool(os.getpid()).submit(_as_a_request, call)
         if not self._thread:
@@ -92,13 +115,20 @@ def serve_this_task() -> None:
         task.add_done_callback(lane.leave)
 
 
+def _in_this_locale(call: Callable[[], Any]) -> Callable[[], Any]:
+    """Django's language and time zone do not follow context variables to another thread."""
+    local = translation.override(translation.get_language())(call)
+    return timezone.override(timezone.get_current_timezone())(local)
+
+
 async def in_a_worker(call: Callable[[], Any], is_async: bool) -> Any:
     if not is_async:
-        # Django's language and time zone do not follow context variables to another thread.
-        local = translation.override(translation.get_language())(call)
-        local = timezone.override(timezone.get_current_timezone())(local)
+        variables = copy_context()
+        variables.run(
+            threads.calling.set, for_a_caller
+        )  # `run_sync` in a tool must not wait for the pool that it fills
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(_pool(os.getpid()), copy_context().run, _as_a_request, local)
+        return await loop.run_in_executor(_pool(os.getpid()), variables.run, _as_a_request, _in_this_locale(call))
     lane = _Lane()
     token = lane.enter()
     try:
@@ -106,6 +136,27 @@ async def in_a_worker(call: Callable[[], Any], is_async: bool) -> Any:
     finally:
         lane.leave()
         SyncToAsync.thread_sensitive_context.reset(token)
+
+
+async def for_a_caller(call: Callable[[], Any], is_async: bool) -> Any:
+    """For `Agent.run` and its kin. Their callers bound the threads, which may then idle, so none keeps a connection."""
+    if is_async:
+        return await in_a_worker(call, True)
+    local = _in_this_locale(call)
+
+    def and_close() -> Any:
+        try:
+            return _seeing_the_test(local)
+        finally:
+            connections.close_all()
+
+    return await threads.on_a_thread(and_close)
+
+
+@cache
+def install() -> None:
+    """As the default, since a value that is set would reach neither a new thread nor an ASGI request."""
+    threads.calling = ContextVar(threads.calling.name, default=for_a_caller)
 
 
 async def in_a_test(call: Callable[[], Any], is_async: bool) -> Any:

@@ -15,6 +15,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from urllib.parse import quote, urlencode
 
 from asgiref.sync import sync_to_async
+from django.conf import settings
 from django.db import connections, transaction
 
 from perdure.core.errors import UsageError
@@ -32,6 +33,15 @@ listeners: list[Listener] = []
 """Told what this process committed on Django's connection."""
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=listeners.clear)
+
+
+_real_names: dict[str, str] = {}
+
+
+def note_real_names() -> None:
+    """Before a test runner replaces them."""
+    for name, options in settings.DATABASES.items():
+        _real_names.setdefault(name, str(options.get("NAME")))
 
 
 def alias() -> str:
@@ -58,7 +68,9 @@ def check_is_for_tests() -> None:
     connection = connections[alias()]
     name, chosen = str(connection.settings_dict["NAME"]), connection.settings_dict["TEST"]["NAME"]
     in_memory = connection.vendor == "sqlite" and connection.is_in_memory_db()  # type: ignore[attr-defined]
-    if not (in_memory or name.startswith(os.path.splitext(chosen or "test_")[0])):  # a parallel run adds a number
+    replaced = name != _real_names.get(alias()) or name == str(chosen)
+    named_so = name.startswith(os.path.splitext(chosen or "test_")[0])  # a parallel run adds a number
+    if not (in_memory or (replaced and named_so)):
         raise UsageError(
             f"Database {alias()!r} is not a test database. Use django.test.TestCase with {alias()!r} among its "
             "`databases`, or mark the test with django_db."

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,14 +12,13 @@ from typing import Any, NamedTuple
 
 from django.core.exceptions import ValidationError
 from django.db import Error, connections, router, transaction
-from django.db.backends.signals import connection_created
 from django.db.models.signals import post_delete, post_save
 from django.views.decorators.debug import sensitive_variables
 
 from perdure import models
 from perdure.core.errors import ModelError, ModelErrorCode, UsageError
 from perdure.core.model import Model, ModelRequest, Reply
-from perdure.django import host
+from perdure.django import calling, host
 from perdure.django.credentials import PROVIDERS, Credential
 from perdure.django.entries import ModelEntry
 from perdure.engine import threads
@@ -120,11 +118,9 @@ class Directory:
     def __init__(self) -> None:
         self.found: dict[str, Model] | None = None
         self._fresh_until = 0.0
-        self._main_connections: dict[str, Any] = {}
 
     def install(self) -> None:
         models.directory = self
-        connection_created.connect(self._note_connection)
         for signal in post_save, post_delete:
             signal.connect(self._note_change, Credential)
             signal.connect(self._note_change, ModelEntry)
@@ -135,7 +131,7 @@ class Directory:
     async def prepare(self, model: str | Model | None) -> None:
         if self._is_fresh() or not _is_stored(model):
             return
-        if host.in_tests() and threads.calling.get():
+        if host.in_tests() and threads.calling.get() is calling.in_a_test:
             await threads.invoke(self._load)
         else:
             await asyncio.get_running_loop().run_in_executor(_thread(os.getpid()), self._load_aside)
@@ -169,7 +165,7 @@ class Directory:
     def _connection(self) -> Iterator[None]:
         """A test that waits in `run_sync` lends its own, since no other can see into its transaction."""
         alias = router.db_for_write(ModelEntry)
-        if lent := host.in_tests() and self._main_connections.get(alias):
+        if lent := host.in_tests() and calling.main_connections.get(alias):
             connections[alias] = lent
             lent.inc_thread_sharing()
         try:
@@ -180,10 +176,6 @@ class Directory:
                 del connections[alias]
             else:
                 connections[alias].close()
-
-    def _note_connection(self, connection: Any, **_: Any) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self._main_connections[connection.alias] = connection
 
     def _note_change(self, using: str, **_: Any) -> None:
         transaction.on_commit(lambda: setattr(self, "_fresh_until", 0.0), using)

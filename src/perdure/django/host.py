@@ -13,6 +13,7 @@ from contextvars import Context
 from typing import Any, TypeVar
 
 from asgiref.sync import async_to_sync
+from django.db import connections
 
 from perdure.api import Api
 from perdure.core.errors import UsageError
@@ -25,6 +26,8 @@ from perdure.engine.runtime import Runtime
 T = TypeVar("T")
 log = logging.getLogger("perdure")
 _RETRY_SECONDS = 5
+_START_SECONDS = 2
+"""How long one request waits for the worker to start."""
 
 
 def in_tests() -> bool:
@@ -58,7 +61,7 @@ async def _before_attempt(ctx: RunContext) -> None:
 
 class Host:
     def __init__(self, runtime: Runtime) -> None:
-        self.pid, self.runtime, self.signals = os.getpid(), runtime, False
+        self.pid, self.runtime = os.getpid(), runtime
         # Nothing that runs here may inherit a request's variables, such as its thread for the ORM.
         self._variables = Context()
         self._variables.run(threads.calling.set, calling.in_a_worker)
@@ -79,30 +82,13 @@ class Host:
             database.listeners.remove(self.runtime.notice)
             self.block_on(self.api.__aexit__())
 
-    def hand_over_on_signal(self) -> None:
-        """An ASGI server may wait for streams that never end, and then die with no exit handler."""
-
-        async def hand_over() -> None:
-            await self.runtime.hand_over()
-            self.api.streams.drain()
-
-        def handle(number: int, frame: object) -> None:
-            for caught, handler in earlier.items():
-                signal.signal(caught, handler)
-            future = self.spawn(hand_over())
-            future.add_done_callback(lambda _: os.kill(os.getpid(), number))
-
-        first, self.signals = not self.signals, True
-        if first and threading.current_thread() is threading.main_thread():
-            earlier = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-            for number in earlier:
-                signal.signal(number, handle)
-
 
 _lock = threading.Lock()
 _hosts: dict[bool, Host] = {}
 """By whether it serves. One that does not only watches runs, for a shell or a task that waits for a result."""
 _failed_at = -float(_RETRY_SECONDS)
+_starting: threading.Thread | None = None
+_signals_pid = 0
 
 
 def current(*, serving: bool) -> Host:
@@ -127,25 +113,68 @@ def start() -> None:
         current(serving=True)
 
 
-def on_request(scope: Any = None, **_: Any) -> None:
-    global _failed_at
+def _start_aside(patience: float) -> None:
+    """On a thread, so that a database which hangs or is locked does not hold up the rest of the site."""
+    global _starting
+
+    def attempt() -> None:
+        global _failed_at
+        try:
+            start()
+        except Exception as error:  # the boundary: the rest of the site must go on
+            _failed_at = time.monotonic()
+            log.error("Perdure could not start, and will try again: %s", describe(error)["message"])
+        finally:
+            connections.close_all()  # an agents.py may make queries
+
+    if not (_starting and _starting.is_alive()) and time.monotonic() - _failed_at >= _RETRY_SECONDS:
+        _starting = thread = threading.Thread(target=attempt, name="perdure-start", daemon=True)
+        thread.start()
+        thread.join(patience)
+
+
+def on_reload(**_: Any) -> None:
+    """After an edit, runs go on with no request to wake them. Other commands use the reloader too."""
+    if sys.argv[1:2] == ["runserver"]:
+        _start_aside(0)
+
+
+def _serving() -> Host | None:
     host = _hosts.get(True)
-    if (host and host.pid == os.getpid() and (host.signals or not scope)) or in_tests():
-        return
-    if time.monotonic() - _failed_at < _RETRY_SECONDS:
-        return
-    try:
-        host = current(serving=True)
-    except Exception as error:  # the boundary: the rest of the site must go on
-        _failed_at = time.monotonic()
-        log.error("Perdure could not start, and will try again: %s", describe(error)["message"])
-        return
-    if scope:
+    return host if host and host.pid == os.getpid() else None
 
-        async def on_the_main_thread() -> None:
-            host.hand_over_on_signal()
 
-        async_to_sync(on_the_main_thread)()
+def on_request(sender: Any = None, scope: Any = None, **_: Any) -> None:
+    # Shells and commands render pages with the test client.
+    if in_tests() or getattr(sender, "__module__", None) == "django.test.client":
+        return
+    if not _serving():
+        _start_aside(_START_SECONDS)
+    if scope and _signals_pid != os.getpid():
+        async_to_sync(_hand_over_on_signal)()  # which takes it to the server's thread
+
+
+async def _hand_over_on_signal() -> None:
+    """An ASGI server may wait for streams that never end, and then die with no exit handler."""
+    global _signals_pid
+
+    async def hand_over(host: Host) -> None:
+        await host.runtime.hand_over()
+        host.api.streams.drain()
+
+    def handle(number: int, frame: object) -> None:
+        for caught, handler in earlier.items():
+            signal.signal(caught, handler)
+        if host := _serving():
+            host.spawn(hand_over(host)).add_done_callback(lambda _: os.kill(os.getpid(), number))
+        else:
+            os.kill(os.getpid(), number)
+
+    first, _signals_pid = _signals_pid != os.getpid(), os.getpid()
+    if first and threading.current_thread() is threading.main_thread():
+        earlier = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        for number in earlier:
+            signal.signal(number, handle)
 
 
 @asynccontextmanager

@@ -46,7 +46,8 @@ def submit(program: str | Program | HasProgram, input: Any = None, *, user: Any 
     elif user is not None and conf.get("TENANT") and "tenant" not in options and (found := users.find(user)).pk:
         options["tenant"] = users.tenant_of(found)
     options["ambient"] = users.locale()
-    submission = new_submission(_scope(), program, input, {**options, "user": None if user is None else str(user)})  # type: ignore[typeddict-item]
+    options["user"] = None if user is None else users.key_of(user)
+    submission = new_submission(_scope(), program, input, options)  # type: ignore[arg-type]
     if submission.run.program not in conf.programs():
         known = ", ".join(sorted(conf.programs())) or "none"
         raise UsageError(

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from typing import Any
+from uuid import UUID
 
 from asgiref.sync import sync_to_async
 from django.contrib.auth import get_user_model
@@ -29,8 +30,16 @@ def find(pk: Any) -> Any:
 
     try:
         return get_user_model()._default_manager.filter(pk=pk).first() or AnonymousUser()
-    except (ValueError, ValidationError):  # it cannot be a primary key, as an anonymous session's cannot
+    except (ValueError, ValidationError, OverflowError):  # it cannot be a primary key, as an anonymous session's cannot
         return AnonymousUser()
+
+
+def key_of(pk: Any) -> str:
+    """One spelling, since a run is shown and erased by its user's text, and a UUID has several."""
+    with suppress(ValidationError):
+        if isinstance(key := get_user_model()._meta.pk.to_python(pk), UUID):
+            return str(key)
+    return str(pk)
 
 
 async def aget_user(ctx: Context) -> Any:
@@ -43,7 +52,7 @@ def tenant_of(user: Any) -> str | None:
 
 
 def identity_of(user: Any) -> Identity:
-    return Identity(str(user.pk), tenant_of(user), user.has_perm(OPERATE), claims={"user": user}, owns_runs=True)
+    return Identity(key_of(user.pk), tenant_of(user), user.has_perm(OPERATE), claims={"user": user}, owns_runs=True)
 
 
 def locale() -> dict[str, Any]:
@@ -61,7 +70,7 @@ def restore_locale(ctx: Context) -> None:
 
 
 def erase(instance: Any, using: str, **_: Any) -> None:
-    user = str(instance.pk)  # Django clears it once the deletion is done
+    user = key_of(instance.pk)  # Django clears it once the deletion is done
 
     def erase() -> None:
         database.perform(erasure.erase_user_everywhere, user)

@@ -58,6 +58,14 @@ class Runs(TestCase):
             self.client.get("/?status=202", headers={"accept-language": "nl"})
         self.assertEqual(get_run(Run.objects.get().id).result_sync().output, "ada 1 nl UTC")
 
+    def test_tools_see_the_data_under_run_sync(self):
+        for tool in "who", "awho":
+            self.assertEqual(support.run_sync(tool, user=str(self.ada.pk)).output, "ada 1 en-us UTC")
+
+    async def test_tools_see_the_data_under_run(self):
+        for tool in "who", "awho":
+            self.assertEqual((await support.run(tool, user=str(self.ada.pk))).output, "ada 1 en-us UTC")
+
     def test_a_run_with_no_user_has_an_anonymous_one(self):
         for user in None, AnonymousUser(), "not a key":
             self.assertEqual(submit(support, "who", user=user).result_sync().output, "AnonymousUser 0 en-us UTC")

@@ -12,13 +12,16 @@ from pathlib import Path
 from asgiref.sync import SyncToAsync
 from django.contrib.auth.models import User
 from django.core.management import call_command
+from django.core.signals import request_started
 from django.db import OperationalError, connection, connections, transaction
+from django.test import Client
 from django.utils import timezone, translation
 from shop.models import Order
 
-from perdure import Context, UsageError, workflow
+from perdure import Agent, Context, UsageError, workflow
 from perdure.django import asubmit, conf, host, start, submit
 from perdure.django.models import Run
+from perdure.testing import ScriptedModel, call
 
 
 def until(condition):
@@ -115,10 +118,48 @@ def connections_are_bounded_and_closed():
     until(lambda: others() == [(0,)])
 
 
+def agents_run_in_place():
+    used = []
+
+    def count() -> int:
+        """Count the orders."""
+        used.append(connections["default"])
+        return Order.objects.count()
+
+    def ask():
+        result = Agent("inner", model=ScriptedModel(call("count"), "One."), tools=[count]).run_sync("How many?")
+        return result.messages[-2].results[0].text
+
+    @workflow
+    async def outer(ctx: Context) -> str:
+        return await ctx.step("ask", ask)
+
+    set_up(outer)
+    answers = [ask()]
+    (request := threading.Thread(target=lambda: answers.append(ask()))).start()
+    request.join()
+    assert answers == ["1", "1"] and not any(each.connection for each in used)
+    start()
+    assert submit(outer).result_sync(timeout=20).output == "1"  # though the step holds the only thread
+
+
+def a_database_that_hangs():
+    set_up()
+    new_runtime, answering = host.new_runtime, threading.Event()
+    host.new_runtime = lambda: answering.wait(30) and new_runtime()
+    for _ in range(3):
+        request_started.send(None)
+    assert not host._hosts
+    answering.set()
+    until(lambda: host._hosts)
+    assert submit("support", "Hello").result_sync(timeout=60).output == "You said: Hello"
+
+
 def commands():
     submit("support", "Hello", user=set_up(), conversation="c")
     call_command("shell", command="import shop.agents", verbosity=0)
     call_command("check")
+    assert Client().get("/admin/login/", headers={"host": "localhost"}).status_code == 200
     call_command("dumpdata", stdout=(dump := StringIO()))
     assert {row["model"].partition(".")[0] for row in json.loads(dump.getvalue())} == {"auth", "contenttypes", "shop"}
     assert Run.objects.get().status == "queued"
