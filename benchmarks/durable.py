@@ -14,6 +14,7 @@ import uuid
 from contextlib import asynccontextmanager
 
 import psycopg
+import uvloop
 import workloads  # noqa: F401 - it switches telemetry off
 
 ANSWER = ["t0", "t1", "t2"]
@@ -143,4 +144,4 @@ async def main(framework, database, seconds):
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1], sys.argv[2], float(sys.argv[3])))
+    uvloop.run(main(sys.argv[1], sys.argv[2], float(sys.argv[3])))

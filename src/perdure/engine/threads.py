@@ -9,6 +9,8 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from perdure.core.errors import UsageError
@@ -55,7 +57,8 @@ _starting = threading.Lock()
 
 @cache
 def _background_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
+    # uvloop, which comes with the extras for servers, is woken from another thread for much less.
+    loop: asyncio.AbstractEventLoop = import_module("uvloop" if find_spec("uvloop") else "asyncio").new_event_loop()
 
     def serve() -> None:
         loop.run_forever()

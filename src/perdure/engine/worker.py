@@ -53,6 +53,8 @@ class Worker:
         self._slots_taken = 0
         self._last_tenant = ""
         self._backlog = self._stale = self._closing = False
+        self._offered = False
+        """Whether there was word of new work while this worker was idle."""
         self._looking: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._suspects: list[Attempt] = []
@@ -255,6 +257,7 @@ class Worker:
 
     def react(self, notice: Notice) -> None:
         look = notice.woke or notice.anything
+        self._offered |= notice.woke and not self.attempts
         for run_id in notice.changed:
             if attempt := self.attempts.get(run_id):
                 look |= not attempt.sealed
@@ -288,6 +291,9 @@ class Worker:
             while self._stale:
                 self._stale = False
                 try:
+                    if self._offered:  # looking first would only delay the start
+                        self._offered = False
+                        await self._claim()
                     again_in = await self._look()
                 except StoreError:
                     again_in = 0.25

@@ -47,7 +47,15 @@ if (_url := urlsplit(os.environ["PROJECT_DATABASE"])).scheme:
     DATABASES = {"default": {"ENGINE": "django.db.backends.postgresql", **_server}}
 
 if os.environ["PROJECT_WAGTAIL"]:
-    INSTALLED_APPS += ["wagtail.users", "wagtail.search", "wagtail.admin", "wagtail", "taggit"]
+    INSTALLED_APPS += [
+        "wagtail.users",
+        "wagtail.search",
+        "wagtail.documents",
+        "wagtail.images",
+        "wagtail.admin",
+        "wagtail",
+        "taggit",
+    ]
     WAGTAIL_SITE_NAME, WAGTAILADMIN_BASE_URL = "Shop", "http://localhost"
 
 exec(os.environ["PROJECT_SETTINGS"])
