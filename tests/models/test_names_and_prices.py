@@ -1,4 +1,5 @@
 import datetime
+from types import SimpleNamespace
 
 import pytest
 
@@ -58,7 +59,12 @@ async def test_a_price_is_listed_overridden_or_unknown(provider):
     own = provider.model("mine", price=Price(1, 2), context_window=9)
     costs = [(await ask(model)).usage.cost for model in (listed, unknown, own)]
     assert costs == [pytest.approx(4.5e-6), None, pytest.approx(20e-6)]
-    assert [models.priced(model) for model in (listed, unknown, own, object())] == [True, False, True, False]
+    assert [models.priced(model) for model in (listed, unknown, own, SimpleNamespace(respond=None))] == [
+        True,
+        False,
+        True,
+        False,
+    ]
     assert [models.context_window(model) for model in (listed, unknown, own)] == [128_000, None, 9]
 
 
