@@ -99,11 +99,15 @@ def history(tx: Transaction, tenant: str, user: str, conversation: str, before: 
     return said
 
 
+def _matching(equal: dict[str, Any]) -> str:
+    return "".join(f" AND {column} = ?" for column in equal)
+
+
 def runs(tx: Transaction, equal: dict[str, Any], before: str | None, limit: int) -> list[RunRow]:
     """Roots whose columns have the given values, newest first."""
-    where = "".join(f" AND {column} = ?" for column in equal)
     older, cursor = (" AND id < ?", [before]) if before else ("", [])
-    return rows.select(tx, f"parent IS NULL{where}{older} ORDER BY id DESC LIMIT ?", (*equal.values(), *cursor, limit))
+    where = f"parent IS NULL{_matching(equal)}{older} ORDER BY id DESC LIMIT ?"
+    return rows.select(tx, where, (*equal.values(), *cursor, limit))
 
 
 def retry_of(tx: Transaction, run_id: str) -> tuple[RunRow | None, bool]:
@@ -116,7 +120,7 @@ def unretried(tx: Transaction, equal: dict[str, Any], since: float) -> list[str]
     """Failed roots that have no retry. A turn that its conversation has moved on from is left out."""
     found = tx.rows(
         f"""SELECT id FROM perdure_runs r WHERE error_code IS NOT NULL AND parent IS NULL AND ended_at >= ?
-            {"".join(f" AND {column} = ?" for column in equal)}
+            {_matching(equal)}
             AND NOT EXISTS (SELECT 1 FROM perdure_runs later WHERE later.retry_of = r.id)
             AND NOT EXISTS (SELECT 1 FROM perdure_runs later
                             WHERE later.tenant = r.tenant AND later.user_id = r.user_id
@@ -130,9 +134,8 @@ def unretried(tx: Transaction, equal: dict[str, Any], since: float) -> list[str]
 
 def usage(tx: Transaction, equal: dict[str, Any], since: float) -> Usage:
     """What the runs that began at or after `since` have spent, erased ones included."""
-    where = "".join(f" AND {column} = ?" for column in equal)
     kept, erased = (
-        rows.total_usage(tx, f"{table} WHERE created_at >= ?{where}", (since, *equal.values()))
+        rows.total_usage(tx, f"{table} WHERE created_at >= ?{_matching(equal)}", (since, *equal.values()))
         for table in ("perdure_runs", "perdure_spent")
     )
     return kept.plus(erased)
