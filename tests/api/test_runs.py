@@ -1,11 +1,14 @@
+from contextlib import asynccontextmanager
+
 import pytest
 
-from perdure import Runtime
+from perdure import Runtime, StoreError
 from perdure.hooks import RedactPII
 from perdure.store import rows
 from tests.api.shop import PROGRAMS, agent
 from tests.api.site import events, refusal, up_to
 from tests.serving import until
+from tests.world import Tap
 
 
 def test_a_run_is_accepted_read_and_listed(each_store):
@@ -199,7 +202,18 @@ def test_files_are_uploaded_attached_downloaded_and_erased(each_store):
 
 
 @pytest.mark.parametrize("route", ["start", "steer", "send", "fork"])
-def test_an_upload_that_was_masked_goes_with_the_last_conversation_that_has_it(shared_database, open_site, route):
+def test_a_masked_upload_goes_with_the_last_conversation_that_has_it_though_the_request_was_cut_off(
+    shared_database, open_site, route, monkeypatch
+):
+    last_write = []
+
+    @asynccontextmanager
+    async def around(name):
+        yield
+        if name in last_write:
+            raise StoreError("Nothing follows this commit, as when the server is killed.")
+
+    Tap.install(around, monkeypatch.setattr)
     ada = open_site([agent("support", access="users", hooks=[RedactPII()])], shared_database).ada
     file, unused = (ada.upload(b"I am ada@example.com", "ada@example.com.txt") for _ in range(2))
     ada.ask(files=[file], conversation="first")
@@ -211,12 +225,23 @@ def test_an_upload_that_was_masked_goes_with_the_last_conversation_that_has_it(s
         "send": (f"/runs/{run}/messages", {"message": "Look"}),
         "fork": (f"/runs/{run}/fork", {"input": "Look"}),
     }[route]
-    response = ada.post(path, json=body | {"files": [file]}).raise_for_status()
+    last_write += "submit", "send", "guarded"
+    assert refusal(ada.post(path, json=body | {"files": [file]})) == (503, "store_unavailable")
 
     ada.delete("/conversations/first").raise_for_status()
     assert ada.get(f"/files/{file}").status_code == 200
-    ada.delete(f"/conversations/{response.json()['conversation'] if route == 'fork' else 'last'}").raise_for_status()
+    for conversation in ada.read("/conversations")["items"]:
+        ada.delete(f"/conversations/{conversation['id']}").raise_for_status()
     assert [item["id"] for item in ada.read("/files")["items"]] == [unused]
+
+
+def test_files_that_were_uploaded_again_for_a_repeated_request_go_with_its_run(shared_database, open_site):
+    ada = open_site([agent("support", access="users", hooks=[RedactPII()])], shared_database).ada
+    for _ in range(2):
+        body = {"agent": "support", "input": "Look", "conversation": "c", "files": [ada.upload(b"ada@example.com")]}
+        ada.post("/runs", json=body, headers={"idempotency-key": "k"}).raise_for_status()
+    ada.delete("/conversations/c").raise_for_status()
+    assert ada.read("/files")["items"] == []
 
 
 @pytest.mark.parametrize("conversation", ["c", None])

@@ -107,6 +107,17 @@ async def test_an_upload_is_not_kept_by_a_conversation_that_had_the_same_file_be
         await storage.file(id)
 
 
+async def test_an_upload_goes_with_a_conversation_whose_content_was_dropped(runtime, clock):
+    await reaches(await runtime.submit(waits, user="a"), "waiting")  # it may have stored the file, so that stays
+    id = await (storage := runtime.storage(user="a")).add_file(b"private")
+    await finished(runtime, parrot, "A masked copy", user="a", conversation="c", uploads=[id])
+    clock.advance(days=2)
+    assert await runtime.drop_content() == 1
+    await runtime.erase(user="a", conversation="c")
+    with pytest.raises(NotFound):
+        await storage.file(id)
+
+
 async def test_a_file_with_a_nul_does_not_keep_its_conversation_from_being_erased(runtime):
     await runtime.storage(user="a").add_file(b"any")
     files = [Media("image/png", "AA==", name="a\x00"), Media("image/png", "\x00", name="a")]

@@ -26,7 +26,7 @@ from perdure.engine.run import Pending, Run
 from perdure.engine.runtime import Runtime
 from perdure.engine.submitting import SubmitOptions
 from perdure.engine.threads import invoke
-from perdure.store import erasure, owned, requests, rows, submissions
+from perdure.store import owned, requests, rows, submissions
 from perdure.store.owned import Owner
 from perdure.store.rows import RunRow
 from perdure.store.transaction import Transaction
@@ -151,12 +151,6 @@ class Call:
         said = content if isinstance(content, list) else [content] if content else []
         return [*said, *attached] if attached else content
 
-    async def attach(self, run: Run, files: Sequence[str]) -> Run:
-        """Have the uploads that a run was given erased with it."""
-        if files:
-            await self.runtime.write(erasure.attach, run.id, files)
-        return run
-
     def redacted(self, name: str, words: Any) -> Any:
         """What to store of words that a model will read, and that are no message."""
         redact = getattr(self.runtime.programs.get(name), "redact", None)
@@ -177,7 +171,7 @@ class Call:
             earlier = await self.runtime.read(submissions.run_of_key, tenant, user, check_name("key", key), key)
             if not earlier:
                 raise
-        options |= {"tenant": tenant or None, "user": user or None}
+        options |= {"tenant": tenant or None, "user": user or None, "uploads": files}
         options["ambient"], options["headers"] = self.request.metadata, self.request.headers
         options["by"] = self.withholding.mark if self.withholding else None
         options["guard"] = limits.executing_guard(self.api.settings.quota, self.identity)
@@ -188,7 +182,7 @@ class Call:
             await self.admit("message", -1)  # or trying again when told to would use up the day's messages
             raise
         self.api.turns.nudge()
-        return await self.attach(run, files)
+        return run
 
     @asynccontextmanager
     async def paying(self, kind: limits.Kind, amount: int = 1) -> AsyncIterator[None]:

@@ -2,7 +2,6 @@
 
 from contextlib import aclosing
 from datetime import datetime
-from functools import partial
 from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import BaseModel, Field
@@ -251,12 +250,16 @@ async def fork_run(call: Call, id: str, body: Fork) -> Response:
     message, input = await call.content(body.message), await call.content(body.input, body.files)
     _check_stream(call)
     key = call.request.headers.get("idempotency-key")
-    fork = partial(Run.fork, at=body.at, message=message, model=body.model, input=input, idempotency_key=key)
+
+    async def fork(origin: Run) -> Run:
+        origin.uploads = body.files
+        return await origin.fork(body.at, message=message, model=body.model, input=input, idempotency_key=key)
+
     if key and await call.runtime.read(run_of_key, row.tenant, row.user_id, check_name("key", key), key):
         run = await fork(call.runtime.handle(row))  # it starts nothing, so no limit may refuse it
     else:
         run = await call.succeed(row, fork)
-    return accepted(call, await call.attach(run, body.files))
+    return accepted(call, run)
 
 
 class NewMessage(Body):
@@ -270,8 +273,8 @@ async def send_message(call: Call, id: str, body: NewMessage) -> None:
     row = await call.steerable(id)
     await call.admit("message")
     run = call.runtime.handle(row)
+    run.uploads = body.files
     await run.send(await call.content(body.message, body.files))
-    await call.attach(run, body.files)
 
 
 class Decision(Body):

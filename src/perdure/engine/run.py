@@ -1,7 +1,7 @@
 """A handle on a run. It holds no state, so every process that has one sees and does the same."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -128,14 +128,17 @@ class RunInfo:
 
 
 class Run:
+    guard: Callable[[Transaction], None] | None = None
+    """For Perdure's own doors: raises, in the same transaction, if no retry or fork may start now."""
+    uploads: Sequence[str] = ()
+    """For Perdure's own doors: the ids of the files that a message or a fork's input has copies of."""
+
     def __init__(self, worker: Worker, row: RunRow, scope: Scope | None = None) -> None:
         self._worker, self._scope = worker, scope or worker.scope_of(row)
         self._identify(row)
 
     def _identify(self, row: RunRow) -> None:
         self.id, self.root, self.program, self.conversation = row.id, row.root, row.program, row.conversation
-        self.guard: Callable[[Transaction], None] | None = None
-        """For Perdure's own doors: raises, in the same transaction, if no retry or fork may start now."""
         self.last_status = row.status
         """As it was when this handle was made."""
 
@@ -240,7 +243,7 @@ class Run:
 
     async def send(self, message: Any) -> None:
         """Give a workflow a message to `receive`, or an agent one to read before its next model call."""
-        await self._write(lifecycle.send, self.id, await self._accept(message))
+        await self._write(lifecycle.send, self.id, await self._accept(message), self.uploads)
 
     async def _accept(self, message: Any) -> Any:
         await self._check_published()
@@ -287,7 +290,8 @@ class Run:
             at, options["input"] = 1, self._scope.first_input(self.program, input)
         titles = "input" in options and getattr(self._scope.programs.get(self.program), "converses", False)
         key = None if idempotency_key is None else check_name("idempotency key", idempotency_key)
-        return await self._succeed(submissions.fork, self.id, at, messages, options, key=key, titles=titles)
+        fork = partial(submissions.fork, key=key, titles=titles, uploads=self.uploads)
+        return await self._succeed(fork, self.id, at, messages, options)
 
     async def _succeed(
         self, op: Callable[Concatenate[Transaction, P], RunRow], *args: P.args, **kwargs: P.kwargs

@@ -50,6 +50,8 @@ class SubmitOptions(RunOptions, total=False):
     """For Perdure's own doors: see `Submission.guard`."""
     ambient: Mapping[str, Any] | None
     """Likewise."""
+    uploads: Sequence[str]
+    """Likewise."""
     headers: Mapping[str, str] | None
     """For Perdure's own doors: those of the request, whose trace the run joins."""
     by: str | None
@@ -116,8 +118,8 @@ def new_submission(scope: Scope, program: str | Program | HasProgram, input: Any
         queued["history_is_claimed"] = True
     one_of("on_busy", on_busy := options.get("on_busy", "queue"), get_args(OnBusy))
     key, titles = _optional("idempotency key", options.get("idempotency_key")), _shows_input(scope.programs.get(name))
-    guard, ambient = options.get("guard"), options.get("ambient")
-    return Submission(run, queued, on_busy, key, guard=guard, ambient=ambient, titles=titles)
+    guard, ambient, uploads = options.get("guard"), options.get("ambient"), options.get("uploads", ())
+    return Submission(run, queued, on_busy, key, guard=guard, ambient=ambient, titles=titles, uploads=uploads)
 
 
 def _shows_input(program: object) -> bool:

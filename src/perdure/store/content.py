@@ -45,8 +45,10 @@ def _rewrite(tx: Transaction, ids: Sequence[str]) -> None:
     # Unlisted, so that the console's search forgets any words that it has of them.
     tx.run(f"UPDATE perdure_runs SET dropped = 1, listed = '' WHERE id IN {marks(ids)}", ids)
     events = [without_content(event) for run_id in ids for event in rows.journal(tx, run_id)]
-    for table in "perdure_events", "perdure_entries", "perdure_drafts":
+    for table in "perdure_events", "perdure_drafts":
         tx.run(f"DELETE FROM {table} WHERE run IN {marks(ids)}", ids)
+    # An upload may outlast the content, and an erasure must still find it.
+    tx.run(f"DELETE FROM perdure_entries WHERE run IN {marks(ids)} AND space <> 'upload'", ids)
     tx.insert(rows.EVENTS, rows.to_rows(events))
     tx.run(f"UPDATE perdure_feedback SET comment = NULL WHERE run IN {marks(ids)}", ids)
     tx.erased = True

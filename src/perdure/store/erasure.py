@@ -53,19 +53,16 @@ def _aliases(tx: Transaction, tenant: str, user: str) -> list[tuple[str, str]]:
 
 
 def attach(tx: Transaction, run_id: str, file_ids: Sequence[str]) -> None:
-    """Note which uploads a run was given. Its own copies cannot say, since a hook may have changed them.
+    """Note a run's uploads, in the transaction that stores its copies. Those cannot say, as a hook may mask them.
 
     The note is an entry with the file's id for a conversation, so an index leads to it from either id.
     """
-    if tx.row(f"SELECT 1 FROM perdure_runs WHERE id = ?{tx.keep_row}", (run_id,)):
-        for file_id in file_ids:
-            entries.put(tx, entries.Place("", "", file_id, run_id, "upload"), "", None)
-    else:  # it was erased a moment ago
-        _erase_uploads(tx, file_ids)
+    for file_id in file_ids:
+        entries.put(tx, entries.Place("", "", file_id, run_id, "upload"), "", None)
 
 
 def _erase_turns(tx: Transaction, where: str, parameters: Sequence[str]) -> int:
-    """With the uploads that they were given, and those of the owner's that their messages are copies of."""
+    """With their uploads. A run from format 1 or from Python code has no notes, so its copies are matched too."""
     runs, owner = f"SELECT id FROM perdure_runs WHERE {where}", parameters[:2]
     uploads = tx.column(
         f"SELECT conversation FROM perdure_entries WHERE space = 'upload' AND run IN ({runs})", parameters

@@ -15,7 +15,7 @@ from perdure.core.events import Entry, Event, loose_ends, unknown_calls
 from perdure.core.jsontext import dumps
 from perdure.core.retry import Retry
 from perdure.core.usage import Usage
-from perdure.store import drafts, outbox, rows
+from perdure.store import drafts, erasure, outbox, rows
 from perdure.store.rows import RunRow, Stop
 from perdure.store.transaction import Transaction, marks
 
@@ -197,10 +197,11 @@ def resume(tx: Transaction, run_id: str) -> None:
             rows.save(tx, run)
 
 
-def send(tx: Transaction, run_id: str, message: Any) -> None:
+def send(tx: Transaction, run_id: str, message: Any, uploads: Sequence[str] = ()) -> None:
     run = rows.lock(tx, run_id)
     if run.ended or run.stop in _STOPPED:
         raise Conflict(f"Run {run_id} is over and takes no more messages. Submit a new run.")
+    erasure.attach(tx, run_id, uploads)
     deliver(tx, run, ("message.received", {"message": message}))
 
 

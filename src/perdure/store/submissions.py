@@ -9,7 +9,7 @@ from perdure.core.errors import Conflict, UsageError
 from perdure.core.events import Entry, Event, fork_prefix, retry_prefix, unknown_calls
 from perdure.core.ids import new_id, run_id
 from perdure.core.jsontext import digest
-from perdure.store import claims, holds, lifecycle, rows
+from perdure.store import claims, erasure, holds, lifecycle, rows
 from perdure.store.claims import Claim, Claimant
 from perdure.store.rows import RunRow
 from perdure.store.transaction import Transaction
@@ -42,13 +42,17 @@ class Submission:
     """Raises if the run may not start now. It is not asked of one that waits its turn."""
     request: Any = None
     """What the idempotency key stands for, where `queued` does not say it."""
+    uploads: Sequence[str] = ()
+    """The ids of the files that its input has copies of, which are erased with it."""
 
 
 def submit(tx: Transaction, submission: Submission) -> Claim:
     """Store a run, or find the one that stands for it. It has events only if it was claimed."""
     run = replace(submission.run)
     if submission.idempotency_key and (earlier := _use_key(tx, submission)):
-        return Claim(rows.get(tx, earlier), [])
+        run = rows.get(tx, earlier, tx.keep_row)
+        erasure.attach(tx, run.id, submission.uploads)  # the same files may have been uploaded again
+        return Claim(run, [])
     my_turn, state = True, holds.state_of(tx, run.program)
     if state == "stopped" and not run.retry_of:
         raise Conflict(**_stopped(run))
@@ -64,6 +68,8 @@ def submit(tx: Transaction, submission: Submission) -> Claim:
         submission.guard(tx)
     events = _begin(tx, run, submission, my_turn, state)
     rows.insert(tx, run, events)
+    if submission.uploads:
+        erasure.attach(tx, run.id, submission.uploads)
     if state == "stopped":  # a retry by policy is part of a sweep, which must not fail
         lifecycle.settle(tx, run, ("run.failed", {"error": _stopped(run)}))
     return Claim(run, events if run.worker else [])
@@ -173,6 +179,7 @@ def fork(
     *,
     key: str | None = None,
     titles: bool = False,
+    uploads: Sequence[str] = (),
 ) -> RunRow:
     """Start a run that shares another's past up to `at`. In a conversation, it begins a new one."""
     origin, events = rows.get(tx, origin_id), rows.journal(tx, origin_id)
@@ -193,7 +200,8 @@ def fork(
     unknown = [*queued.get("unknown_calls", ()), *unknown_calls(events)]
     queued |= {"fork_of": origin_id, "inherited": len(inherited) + 1, "unknown_calls": unknown, **options}
     request = origin_id, at, messages, options  # the origin may have gone on by the time that it is repeated
-    return submit(tx, Submission(run, queued, "queue", key, inherited=inherited, titles=titles, request=request)).run
+    new = Submission(run, queued, "queue", key, inherited=inherited, titles=titles, request=request, uploads=uploads)
+    return submit(tx, new).run
 
 
 def _successor(tx: Transaction, old: RunRow, new: str) -> RunRow:
@@ -241,7 +249,7 @@ def open_conversation(tx: Transaction, run: RunRow, base: RunRow | None = None) 
 
 
 def _steer(tx: Transaction, active: RunRow, submission: Submission) -> Claim:
-    lifecycle.send(tx, active.id, submission.queued["input"])
+    lifecycle.send(tx, active.id, submission.queued["input"], submission.uploads)
     tx.run("UPDATE perdure_keys SET run = ? WHERE run = ?", (active.id, submission.run.id))
     return Claim(active, [])
 
