@@ -13,7 +13,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from own_uv import ROOT, uv
+
 DJANGO = {"4.2": "django~=4.2.0", "newest": "django>=6"}
 TOOLS = "djangorestframework gunicorn httpx pytest-asyncio pytest-django pytest-timeout pytest-xdist schemathesis"
 DOORS = ["gunicorn", "uvicorn"]
@@ -25,10 +26,9 @@ def install(python: str, django: str, wagtail: bool) -> Path:
     """Make or update an environment, and return its Python."""
     folder = ROOT / f".venv-django-{django}{'-wagtail' * wagtail}"
     inner = folder / "bin" / "python"
-    uv = shutil.which("uv", path=os.pathsep.join([str(ROOT / ".tools" / "uv" / "bin"), *os.get_exec_path()]))
     if not inner.exists():
-        subprocess.run([python, "-m", "venv", *["--without-pip"] * bool(uv), folder], check=True)
-    pip = [uv, "pip", "install", "--system-certs", "--python", inner] if uv else [inner, "-m", "pip", "install"]
+        subprocess.run([python, "-m", "venv", "--without-pip", folder], check=True)
+    pip = [uv(), "pip", "install", "--system-certs", "--python", inner]
     wanted = [DJANGO[django], *["wagtail"] * wagtail, *TOOLS.split(), "--editable", ".[all]"]
     if subprocess.call([*pip, "--quiet", "--upgrade", *wanted], cwd=ROOT):
         sys.exit(f"Django {django} could not be installed. Mend what is reported above, or delete {folder.name}.")

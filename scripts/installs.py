@@ -4,11 +4,10 @@
 
 Each Python gets the built wheel and the last commit by its git URL, and runs the demo, the server with its pages,
 and a new Django project. The first does so again on the oldest versions that pyproject.toml allows, and then installs
-each extra alone. It needs uv, and downloads the local model.
+each extra alone. It downloads the local model.
 """
 
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -20,8 +19,8 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-UV = shutil.which("uv", path=os.pathsep.join([str(ROOT / ".tools/uv/bin"), *os.get_exec_path()]))
+from own_uv import ROOT, uv
+
 MOST_PACKAGES = 36
 OLDEST = f"-r{ROOT}/pyproject.toml", "--extra=all", "--extra=local", "--resolution=lowest-direct", "--only-binary=:all:"
 PAGES = "/health", "/chat/assistant", "/widget.js", "/console", "/console.js"
@@ -55,8 +54,8 @@ def run(*command: object, cwd: Path) -> str:
 def installed(python: str, *wanted: str):
     """An empty folder, and the programs of an environment that has only this."""
     with tempfile.TemporaryDirectory() as name:
-        run(UV, "venv", "--python", python, "env", cwd=Path(name))
-        run(UV, "pip", "install", "--python", "env", *wanted, cwd=Path(name))
+        run(uv(), "venv", "--python", python, "env", cwd=Path(name))
+        run(uv(), "pip", "install", "--python", "env", *wanted, cwd=Path(name))
         Path(name, "project").mkdir()
         yield Path(name, "project"), Path(name, "env/bin")
 
@@ -97,7 +96,7 @@ def use(folder: Path, programs: Path) -> None:
 
 
 def main(pythons: list[str], dist: Path) -> None:
-    run(UV, "build", "--out-dir", dist, cwd=ROOT)  # the wheel is made from the source archive, which checks both
+    run(uv(), "build", "--out-dir", dist, cwd=ROOT)  # the wheel is made from the source archive, which checks both
     sources = {"wheel": next(dist.glob("*.whl")).as_uri(), "git URL": f"git+{ROOT.as_uri()}"}
     for python in pythons:
         for kind, url in sources.items():
@@ -108,7 +107,7 @@ def main(pythons: list[str], dist: Path) -> None:
         use(folder, programs)
         print("ok  the oldest versions", flush=True)
     with installed(pythons[0], f"perdure @ {sources['wheel']}") as (folder, programs):
-        count = len(run(UV, "pip", "freeze", "--python", programs / "python", cwd=folder).splitlines())
+        count = len(run(uv(), "pip", "freeze", "--python", programs / "python", cwd=folder).splitlines())
         run(programs / "perdure", "--help", cwd=folder)
         if count > MOST_PACKAGES:
             sys.exit(f"The base install has {count} packages, and should have at most {MOST_PACKAGES}.")
@@ -120,7 +119,5 @@ def main(pythons: list[str], dist: Path) -> None:
 
 
 if __name__ == "__main__":
-    if not UV:
-        sys.exit("This needs uv. Install it, or run scripts/test.py once.")
     with tempfile.TemporaryDirectory() as dist:
         main(sys.argv[1:] or ["3.11", "3.12", "3.13"], Path(dist))

@@ -9,12 +9,11 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from own_uv import ROOT, uv
+
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
-UV = ROOT / ".tools" / "uv" / "bin" / "uv"
 VERSIONS = ROOT / "scripts" / "versions.txt"
 CHECKS = "ruff format --check .", "ruff check .", "mypy --strict src", "lint-imports"
 
@@ -28,19 +27,15 @@ def succeeds(*command: object) -> bool:
 
 def install() -> bool:
     """With uv, which takes seconds where pip takes minutes."""
-    if not UV.exists() and not succeeds(
-        sys.executable, "-m", "pip", "install", "--quiet", "--target", UV.parents[1], "uv"
-    ):
-        return False
-    if not PYTHON.exists() and not succeeds(UV, "venv", "--quiet", "--python", sys.executable, VENV):
+    if not PYTHON.exists() and not succeeds(uv(), "venv", "--quiet", "--python", sys.executable, VENV):
         return False
     wanted = "--requirements=pyproject.toml", "--all-extras", "--group=dev", "--editable=."
     versions = f"--constraints={VERSIONS}" if VERSIONS.exists() else "--upgrade"
-    if not succeeds(UV, "pip", "install", "--quiet", "--system-certs", "--python", PYTHON, versions, *wanted):
+    if not succeeds(uv(), "pip", "install", "--quiet", "--system-certs", "--python", PYTHON, versions, *wanted):
         return False
     if not VERSIONS.exists():
         VERSIONS.write_bytes(
-            subprocess.check_output([UV, "pip", "freeze", "--quiet", "--exclude-editable", "--python", PYTHON])
+            subprocess.check_output([uv(), "pip", "freeze", "--quiet", "--exclude-editable", "--python", PYTHON])
         )
     return True
 
