@@ -45,6 +45,11 @@ jobs:
         run: uv run --group docs scripts/manual.py
       - name: It installs and works outside the checkout
         run: python3 scripts/installs.py
+      - name: The README's links work on PyPI
+        run: |
+          at="$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
+          sed -E -i -e "s|]\(([^):#]+\.png)\)|]($at/raw/$GITHUB_SHA/\1)|g" \
+            -e "s|]\(([^):#][^):]*)\)|]($at/blob/$GITHUB_SHA/\1)|g" README.md
       - run: uv build
       - uses: actions/upload-artifact@v4
         with:
