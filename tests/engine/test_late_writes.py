@@ -1,17 +1,30 @@
 """A write that is late, refused or unanswered, and an attempt that has been replaced, disturb nothing."""
 
 import asyncio
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 
 import pytest
 
-from perdure import Agent, Context, Message, NotFound, Reply, Runtime, StepFailed, StoreError, Text, tool, workflow
+from perdure import (
+    Agent,
+    Context,
+    Message,
+    NotFound,
+    Reply,
+    RunFailed,
+    Runtime,
+    StepFailed,
+    StoreError,
+    Text,
+    tool,
+    workflow,
+)
 from perdure.engine import relations
-from perdure.store import leases, lifecycle, rows
+from perdure.store import leases, lifecycle, rows, submissions
 from perdure.store.claims import Claimant
 from perdure.store.transaction import Notice
 from perdure.testing import ScriptedModel, call
-from tests.world import Gate, Tap, asked, children, data_of, output, reaches, rounds, until
+from tests.world import Gate, Tap, asked, children, data_of, outcomes, output, reaches, rounds, until
 
 
 @pytest.fixture
@@ -105,7 +118,7 @@ async def test_an_observer_can_store_what_it_heard_after_the_run_has_gone_on(dat
             await entries[0].set("k", "back")
 
 
-async def test_a_run_that_parks_as_a_write_fails_does_not_store_its_events_without_their_effects(shared_database, tap):
+async def test_a_run_that_parks_as_a_write_is_refused_stores_no_event_without_its_effect(shared_database, tap):
     attempts, failed = [], []
 
     @tap
@@ -126,10 +139,60 @@ async def test_a_run_that_parks_as_a_write_fails_does_not_store_its_events_witho
 
     async with Runtime([parent, child], database=shared_database, lease_seconds=3600) as runtime:
         run = await runtime.submit(parent)
-        await runtime.drain()
+        with pytest.raises(RunFailed, match="No outage"):
+            await output(run)
         assert await data_of(run, "child.started") == []
-        await runtime.write(take_over, run.id)
-        assert await output(run) == "done"
+        assert await output(await run.retry()) == "done"
+
+
+async def test_a_held_child_that_the_database_refuses_never_starts(database, monkeypatch):
+    helper = Agent("helper", model=ScriptedModel("Paid for."))
+
+    async def consult() -> str:
+        return (await helper.run("Help.")).output
+
+    monkeypatch.setattr(submissions, "start_children", lambda tx, children: 1 / 0)
+    agent = Agent(model=rounds(call(consult)), tools=[consult])
+    async with Runtime([agent], database=database) as runtime:
+        await reaches(run := await runtime.submit(agent, "Go."), "failed")
+        await runtime.drain()
+        assert (await outcomes(run), helper.model.requests) == (["unknown"], [])
+
+
+@pytest.mark.parametrize("ending", ["completed", "failed", "cancelled"])
+async def test_an_observer_hears_each_event_once_when_the_answers_to_releases_are_lost(
+    shared_database, monkeypatch, gate, ending
+):
+    heard, lost = [], set()
+
+    async def append(self, write):
+        receipt = await self._database.append(write)
+        if write.release and write.epoch not in lost:
+            lost.add(write.epoch)
+            await until(lambda: len(lost) == 2)  # by when the next attempt has come and gone
+            raise StoreError("The connection was lost.")
+        return receipt
+
+    class Observer:
+        def on_event(self, ctx, event):
+            heard.append(event)
+
+    async def answer(request):
+        await gate.through()
+        return "Done." if ending == "completed" else ValueError()
+
+    Tap.install(nullcontext, monkeypatch.setattr)
+    monkeypatch.setattr(Tap, "append", append)
+    act = tool(name="act", approval=True)(lambda: "ok")
+    agent = Agent(model=ScriptedModel(call("act"), answer), tools=[act], hooks=[Observer()])
+    async with Runtime([agent], database=shared_database) as runtime:
+        run = await runtime.submit(agent, "Go.")
+        await run.approve((await asked(run)).id)
+        await gate.reached()
+        await run.cancel() if ending == "cancelled" else gate.open()
+        await reaches(run, ending)
+        await runtime.drain()
+        assert sorted(heard, key=lambda event: event.seq) == await run.journal()
 
 
 async def test_deps_are_closed_when_the_last_write_fails(shared_database, tap):

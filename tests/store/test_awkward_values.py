@@ -3,13 +3,28 @@
 import asyncio
 from datetime import UTC, datetime
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
 
-from perdure import Agent, Context, LimitExceeded, Limits, NotFound, RunFailed, Runtime, UsageError, workflow
-from perdure.testing import call
+from perdure import (
+    Agent,
+    Context,
+    LimitExceeded,
+    Limits,
+    Message,
+    NotFound,
+    Reply,
+    RunFailed,
+    Runtime,
+    Text,
+    Usage,
+    UsageError,
+    workflow,
+)
+from perdure.testing import ScriptedModel, call
 from tests.provider import Provider, calls
-from tests.world import asked, data_of, output, rounds
+from tests.world import asked, check_journal, data_of, output, rounds
 
 
 @workflow
@@ -95,6 +110,40 @@ async def test_a_value_that_is_not_json_fails_its_own_run_and_no_other(runtime, 
     with pytest.raises(RunFailed, match="JSON"):
         await output(bad)
     assert [await output(run) for run in good] == list(range(5))
+
+
+def replying(part, **fields):
+    return Reply(Message("assistant", (part,)), **fields)
+
+
+@pytest.mark.parametrize("then", ["answer", "tool", "approval"])
+@pytest.mark.parametrize("fields", [{"usage": Usage(10**30, 1)}, {"stop": object()}], ids=["huge", "not-json"])
+async def test_a_reply_that_the_database_refuses_fails_its_run(database, fields, then):
+    def act() -> str:
+        return "ok"
+
+    heard = []
+    model = ScriptedModel(call(act), replying(Text("Hi") if then == "answer" else call(act), **fields), "Bye", "Next")
+    observer = SimpleNamespace(on_event=lambda ctx, event: heard.append(event))
+    approval = lambda ctx, arguments: then == "approval" and len(model.requests) == 2  # noqa: E731
+    agent = Agent(model=model, tools=[act], approval=approval, hooks=[observer])
+    async with Runtime([agent], database=database, lease_seconds=3600) as runtime:
+        run = await runtime.submit(agent, "Go.", conversation="c")
+        with pytest.raises(RunFailed, match="database refused") as failure:
+            await output(run)
+        assert (failure.value.code, await run.status()) == ("not_stored", "failed")
+        check_journal(journal := await run.journal())
+        assert [(event.seq, event.type) for event in heard] == [(event.seq, event.type) for event in journal]
+        assert await output(await runtime.submit(agent, "Again.", conversation="c"))
+
+
+async def test_a_run_with_no_runtime_fails_too_when_its_work_is_refused():
+    def act() -> str:
+        return "ok"
+
+    agent = Agent(model=ScriptedModel(replying(call(act), usage=Usage(10**30, 1))), tools=[act], approval=True)
+    with pytest.raises(RunFailed, match="database refused"):
+        await asyncio.wait_for(agent.run("Go.", ask=lambda pending: True), 30)
 
 
 async def test_awkward_text_from_a_tool_reaches_the_provider_in_this_turn_and_the_next(database):

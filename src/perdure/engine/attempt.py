@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.core import clock
 from perdure.core.errors import LimitExceeded, UsageError
-from perdure.core.events import Entry, Event
+from perdure.core.events import Event
 from perdure.core.failures import describe
 from perdure.core.jsontext import plain
 from perdure.engine import taps
 from perdure.engine.branch import FAILURES, Branch, Raised, current, current_step, is_interruption
 from perdure.engine.context import Context
-from perdure.engine.journal import Journal, log, persist
+from perdure.engine.journal import Journal, Release, log, persist
 from perdure.engine.observers import Observers
 from perdure.engine.program import Scope
 from perdure.engine.state import State
@@ -66,7 +66,7 @@ class Attempt:
         """What the program adds to `run.completed`, beside its output."""
         self.leased_until = asked_at + worker.claimant.lease_seconds / 2 if worker.db.durable else math.inf
         self.sealed = False
-        self._outcome: asyncio.Future[tuple[Entry | None, float | None] | None] = worker.loop.create_future()
+        self._outcome: asyncio.Future[Release | None] = worker.loop.create_future()
         self._task: asyncio.Task[None] | None = None
         self._deps_over: asyncio.Event | None = None
         self._observers: Observers | None = None
@@ -361,7 +361,7 @@ class Attempt:
             log.warning("Run %s failed.\n%s", self.run.id, failure["traceback"])
         self._seal((("run.failed", {"error": failure}), None))
 
-    def _seal(self, outcome: tuple[Entry | None, float | None] | None) -> None:
+    def _seal(self, outcome: Release | None) -> None:
         if self.sealed:
             return
         self.sealed = True

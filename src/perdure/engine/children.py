@@ -74,7 +74,7 @@ async def start_child(attempt: "Attempt", submission: Submission, scope: Scope |
 
     async def launch(asked_at: float) -> None:
         await attempt.journal.commit()
-        if attempt.journal.committed >= (started.seq or 0):
+        if attempt.journal.stored >= (started.seq or 0):
             queued = Event(child.id, 1, "run.queued", child.created_at, submission.queued)
             claim = Claim(replace(child, status="running", epoch=1, seq=1), [queued])
             attempt.worker.launch(claim, asked_at, scope or attempt.scope)

@@ -1,9 +1,11 @@
 """A lease holder's end of a run's journal. It has one write in flight, and readers see only what committed."""
 
 import asyncio
+import json
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, TypeVar
 
@@ -11,8 +13,9 @@ from perdure.core import clock
 from perdure.core.errors import StoreError
 from perdure.core.events import ENDINGS, Draft, Entry, Event
 from perdure.core.failures import describe
+from perdure.core.jsontext import plain
 from perdure.core.usage import Usage
-from perdure.store import drafts, rows
+from perdure.store import drafts, reads, rows
 from perdure.store.claims import Claim
 from perdure.store.database import Database, MemoryDatabase
 from perdure.store.leases import Effect, Receipt, Write
@@ -20,6 +23,8 @@ from perdure.store.reads import Page
 from perdure.store.transaction import Transaction
 
 T = TypeVar("T")
+Release = tuple[Entry | None, float | None]
+"""The last event that a holder wants, and when the run should wake."""
 log = logging.getLogger("perdure")
 
 
@@ -57,12 +62,15 @@ def _ignore(*_: object) -> None:
 
 
 class Journal:
+    _refusal: str | None = None
+    """Why the database would not take a write, where no outage was the reason."""
+
     def __init__(
         self, db: Database, claim: Claim, on_commit: Callable[[], None], on_receipt: Callable[[Receipt | None], None]
     ) -> None:
         self._db, self._run, self._on_commit, self._on_receipt = db, claim.run, on_commit, on_receipt
         self.events = claim.events
-        self.usage = claim.run.usage
+        self.usage = self._stored_usage = claim.run.usage
         self.unbilled: list[Callable[[], Usage]] = []
         """What each model call in flight has used so far. Every write counts it, so no stop or crash makes it free."""
         self.committed = len(self.events)
@@ -82,7 +90,7 @@ class Journal:
             self._note(event)
         self._writer: asyncio.Task[None] | None = None
         self._written = asyncio.Event()
-        self._due = self._releasing = self._refused = False
+        self._due = self._releasing = self._lost = False
 
     def find(self, type: str, key: str) -> Event | None:
         """The latest event of a type about a step, call, child or question."""
@@ -152,37 +160,44 @@ class Journal:
         if not self._writer and not self._releasing:
             self._writer = asyncio.create_task(self._write())
 
-    def _take(self) -> Write:
+    def _take(self, release: Release | None) -> Write:
         if not self.stored:
             assert isinstance(self._db, MemoryDatabase)
             self._db.run(rows.insert, self._run, self.events[:1])
             self.stored = 1
         effects, self._effects, self._due = self._effects, [], False
-        usage = reduce(Usage.plus, [so_far() for so_far in self.unbilled], self.usage)
-        return Write(self._run.id, self._run.epoch, self.stored, self.events[self.stored :], usage, effects)
+        usage = self._stored_usage if self._refusal else reduce(Usage.plus, [f() for f in self.unbilled], self.usage)
+        return Write(self._run.id, self._run.epoch, self.stored, self.events[self.stored :], usage, effects, release)
 
     async def _write(self) -> None:
         await asyncio.sleep(0)  # lets the calls of a round add their `tool.started` to the same commit
         try:
             while self._due and not self._releasing:
-                write = self._take()
-                if (receipt := await self._send(write)) is None:
-                    self._releasing = self._refused = True
-                else:
-                    self.stored += len(write.events)
+                if receipt := await self._send():
                     self.committed = max(self.committed, self.stored)
                     self._on_commit()
+                elif self._refusal:  # the attempt stops as for a cancel, and `release` fails the run
+                    self._releasing, receipt = True, Receipt(0, "cancel")
+                else:
+                    self._releasing = self._lost = True
                 self._on_receipt(receipt)
                 self._wake_waiters()
         finally:
             self._writer = None
 
-    async def _send(self, write: Write) -> Receipt | None:
+    async def _send(self, release: Release | None = None) -> Receipt | None:
         try:
-            return await persist(partial(self._db.append, write))
+            write = self._take(release)
+            receipt = await persist(partial(self._db.append, write))
+            if release and not receipt:
+                receipt = await persist(partial(self._db.read, reads.released, write))
         except Exception as error:  # the boundary for a value that the database refuses
-            log.error("Run %s could not be stored: %s", self._run.id, describe(error)["message"])
+            self._refusal = describe(error)["message"]
+            log.error("Run %s could not be stored: %s", self._run.id, self._refusal)
             return None
+        if receipt:
+            self.stored, self._stored_usage = self.stored + len(write.events), write.usage
+        return receipt
 
     def _wake_waiters(self) -> None:
         self._written.set()
@@ -193,7 +208,7 @@ class Journal:
         self._releasing = True
         if self._writer:
             await self._writer
-        if self._refused:  # another write would carry that one's events without their effects
+        if self._lost:
             return
         if not self.stored and not self._effects and last and last[0] == "run.completed":
             self.record(last[0], {**last[1], "usage": self.usage._asdict()})
@@ -203,13 +218,24 @@ class Journal:
         if self.draft and not (last and last[0] == "run.completed"):  # so that a cancel keeps all that was shown
             whole = self._run.id, self._run.epoch, len(self.events), self.draft
             self._effects.append(partial(drafts.write, drafts=[whole]))
-        write = self._take()
-        write.release = last, wake_at
-        if receipt := await self._send(write):
+        receipt = None if self._refusal else await self._send((last, wake_at))
+        if self._refusal:
+            receipt = await self._fail()
+        if receipt:
             self.events += receipt.added
             self.committed = len(self.events)
             if self.draft and receipt.added:
                 self.draft.closed_by = receipt.added[0].seq
+
+    async def _fail(self) -> Receipt | None:
+        """End the run where its readers are. What was refused goes, as in a crash, with its effects and its usage."""
+        # In memory, readers have seen events that are not stored yet, and one of those may be the reason.
+        seen = self.events[self.stored : self.committed]
+        self.events[self.stored :] = [replace(e, data=plain(json.loads(json.dumps(e.data, default=str)))) for e in seen]
+        self._effects.clear()
+        self._drafts.clear()
+        message = f"The database refused this run's work ({self._refusal}). Check what its model and hooks return."
+        return await self._send((("run.failed", {"error": {"code": "not_stored", "message": message}}), None))
 
     def close(self) -> None:
         self.closed = self._releasing = True

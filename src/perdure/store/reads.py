@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from perdure.core.events import Draft, Event
@@ -9,7 +10,7 @@ from perdure.core.history import SAID
 from perdure.core.usage import Usage
 from perdure.store import claims, drafts, rows
 from perdure.store.claims import HELD_BACK, Claimant
-from perdure.store.leases import Receipt
+from perdure.store.leases import Receipt, Write
 from perdure.store.rows import RunRow
 from perdure.store.transaction import Routine, Transaction, marks
 
@@ -32,6 +33,18 @@ def page(tx: Transaction, run_id: str, after: int, known: tuple[int, int] | None
     events = rows.journal(tx, run_id, after, _PAGE_EVENTS) if run.seq > after else []
     more = len(events) == _PAGE_EVENTS
     return Page(events, [draft] if draft and not more else [], more, run.ended and not more)
+
+
+def released(tx: Transaction, write: Write) -> Receipt | None:
+    """For a release that found no lease. It is sent again when its commit went unanswered, and may have happened."""
+    found, count, added = rows.journal(tx, write.run, write.after), len(write.events), []
+    if rows.to_rows(found[:count]) != rows.to_rows(write.events):
+        return None
+    for event in takewhile(lambda event: event.type != "run.started", found[count:]):
+        added.append(event)
+        if event.type in ("run.waiting", "run.paused"):  # what follows is news for the next attempt
+            break
+    return Receipt(0, None, added)
 
 
 class Outlook(NamedTuple):
