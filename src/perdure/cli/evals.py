@@ -56,9 +56,8 @@ def eval(file: Path, app: str | None, agent: str | None, database: str | None, a
 
     Exits with 1 if a case fails or the baseline did better. After a crash, the same command resumes.
     """
-    if junit := options.pop(
-        "junit"
-    ):  # now, so that a wrong path costs no runs, and an old report cannot pass for this one
+    # Emptied now, so that a wrong path costs no runs, and an old report cannot pass for this one.
+    if junit := options.pop("junit"):
         junit.parent.mkdir(parents=True, exist_ok=True)
         junit.write_bytes(b"")
     if not app and file.suffix == ".py":

@@ -46,9 +46,8 @@ def _knowledge(given: dict[str, Any], **settings: Any) -> "Knowledge":
         raise UsageError(f"{app} has {len(found)} such Knowledge objects at its top level. Name one with --collection.")
     chosen: Knowledge = found.pop()
     if database or not isinstance(chosen.database, str):
-        chosen.database = (
-            database or getattr(chosen.database, "database", None) or getattr(own_runtime(app), "database", None)
-        )
+        named = database or getattr(chosen.database, "database", None)
+        chosen.database = named or getattr(own_runtime(app), "database", None)
     return chosen
 
 

@@ -70,7 +70,7 @@ class Imports:
         packages = {file.rpartition("/")[0] for file in paths if file.endswith("/__init__.py")}
         modules = dict[str, str]()
         for file in paths:
-            parts = _parts(file)
+            parts = file.removesuffix(".py").removesuffix("/__init__").split("/")
             # It may be imported from any folder above it that is not itself a package.
             tops = [n for n in range(len(parts)) if "/".join(parts[:n]) not in packages]
             modules |= {".".join(parts[n:]): file for n in tops}
@@ -90,10 +90,6 @@ class Imports:
             cycle = error.args[1][::-1]
         most = Counter(other for others in graph.values() for other in others).most_common(10)
         return {"cycle": cycle, "most_imported": dict(most), "unparsed": unparsed, "imports": graph}
-
-
-def _parts(file: str) -> list[str]:
-    return file.removesuffix(".py").removesuffix("/__init__").split("/")
 
 
 def _imported(tree: ast.AST, file: str) -> list[list[str]]:

@@ -150,14 +150,8 @@ def _chat(event: Event, has_calls: bool, shared: Attributes, prompt: Attributes 
     if prompt:
         attributes |= prompt
     error, end = _failure(attributes, data, bool(prompt)), event.timestamp
-    return (
-        str(event.seq),
-        f"chat {model or provider}",
-        min(max(end - data["seconds"], free), end),
-        end,
-        attributes,
-        error,
-    )
+    start = min(max(end - data["seconds"], free), end)
+    return str(event.seq), f"chat {model or provider}", start, end, attributes, error
 
 
 def _tool(start: Event | None, end: Event, call: dict[str, Any], shared: Attributes, content: bool) -> Span:

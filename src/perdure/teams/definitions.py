@@ -69,9 +69,8 @@ def resolve(written: Written, templates: Mapping[str, Mapping[str, Any]]) -> Def
         fields = _filled(template, defaults, variables) | fields
     elif variables:
         raise invalid("`variables` fill in a template. Name one with `template`")
-    if (fields.get("background") or fields.get("wake")) and not (
-        fields.get("members") or fields.get("max_specialists")
-    ):
+    delegates = fields.get("members") or fields.get("max_specialists")
+    if (fields.get("background") or fields.get("wake")) and not delegates:
         raise invalid("`background` needs `members` to give tasks to")
     if isinstance(output := fields.get("output"), dict) and output and not output.keys() & _SHAPES:
         raise invalid("`output` must be a JSON Schema, as in {properties: {done: {type: boolean}}, required: [done]}")

@@ -72,11 +72,8 @@ class Post(Workflow):
                 raise ToolError(str(error)) from None
             if kind not in _REPLIES:
                 return {"sent_to": [each.recipient for each in sent] if kind == "broadcast" else [to]}
-            return {
-                "kind": sent.kind,
-                "from": to,
-                "content": told(sent.content) if sent.kind == "error" else sent.content,
-            }
+            reply = told(sent.content) if sent.kind == "error" else sent.content
+            return {"kind": sent.kind, "from": to, "content": reply}
 
         if all(
             getattr(member, "converses", True) is True and not isinstance(member, Workflow)

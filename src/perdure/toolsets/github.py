@@ -111,11 +111,8 @@ class GitHub:
         """
         url = self._url(repository, f"contents/{path.strip('/')}").with_query({"ref": ref} if ref else None)
         response = await self._send(ctx, url, accept="application/vnd.github.raw+json")
-        if (
-            (text := response.text).startswith("[")
-            and '"git_url"' in text
-            and response.media_type == "application/json"
-        ):
+        text = response.text
+        if response.media_type == "application/json" and text.startswith("[") and '"git_url"' in text:
             return [*map(_brief, response.json())]
         if "\x00" in text:
             raise ToolError(f"{path} is not text.")

@@ -4,7 +4,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 _TEST = re.compile(
     r"(^|/)(tests?|specs?|__tests__|testdata|__snapshots__)/"
@@ -30,12 +30,15 @@ Mark = tuple[str, list[int], list[int]]
 """A path, with checksums of the lines that one hunk took out and put in."""
 
 
-@dataclass
-class Hunk:
+class Hunk(NamedTuple):
     old_path: str
     new_path: str
-    removed: list[str] = field(default_factory=list)
-    added: list[str] = field(default_factory=list)
+    removed: list[str]
+    added: list[str]
+
+    @property
+    def path(self) -> str:
+        return self.old_path if self.new_path == "/dev/null" else self.new_path
 
 
 def hunks(diff: str) -> Iterator[Hunk]:
@@ -72,10 +75,9 @@ def weakenings(diff: str) -> list[str]:
         for line in hunk.added:
             if is_test(hunk.new_path) and _SKIP.search(line) and not removed[line]:
                 reasons.setdefault(hunk.new_path, f"it skips tests in {hunk.new_path}: {line[:100]}")
-        if _SETTINGS.search(_path(hunk)) and (
-            _path(hunk) == "perdure.toml" or any(map(_SELECTION.search, hunk.removed + hunk.added))
-        ):
-            reasons[_path(hunk)] = f"it changes which checks run, in {_path(hunk)}"
+        selects = any(map(_SELECTION.search, hunk.removed + hunk.added))
+        if hunk.path == "perdure.toml" or (selects and _SETTINGS.search(hunk.path)):
+            reasons[hunk.path] = f"it changes which checks run, in {hunk.path}"
     for old, new in re.findall(r"^rename from (.*)\nrename to (.*)$", diff, re.MULTILINE):
         # The file's own name counts, because runners collect tests by it.
         if is_test(old.rpartition("/")[2]) > is_test(new.rpartition("/")[2]) or is_test(old) > is_test(new):
@@ -93,7 +95,7 @@ def score(*, passed: bool, tested: bool, proven: bool, lines: int, repairs: int)
 def marks(diff: str) -> list[Mark]:
     """What to remember of an adopted change. A short line that is only added or only removed says too little."""
     return [
-        (_path(hunk), _sums(hunk.removed), _sums(hunk.added))
+        (hunk.path, _sums(hunk.removed), _sums(hunk.added))
         for hunk in hunks(diff)
         if _sums(hunk.removed) != _sums(hunk.added)
         and ((any(hunk.removed) and any(hunk.added)) or len("".join(hunk.removed + hunk.added)) >= 20)
@@ -105,8 +107,8 @@ def regression(diff: str, remembered: Iterable[Mark]) -> str | None:
     removed: dict[str, Counter[int]] = {}
     added: dict[str, Counter[int]] = {}
     for hunk in hunks(diff):
-        removed.setdefault(_path(hunk), Counter()).update(_sums(hunk.removed))
-        added.setdefault(_path(hunk), Counter()).update(_sums(hunk.added))
+        removed.setdefault(hunk.path, Counter()).update(_sums(hunk.removed))
+        added.setdefault(hunk.path, Counter()).update(_sums(hunk.added))
     for path, took, put in remembered:
         if path in removed:
             goes, comes = set(removed[path] - added[path]), set(added[path] - removed[path])
@@ -116,10 +118,6 @@ def regression(diff: str, remembered: Iterable[Mark]) -> str | None:
             if went <= goes and came <= comes:
                 return f"it redoes a change to {path} that was adopted and then undone"
     return None
-
-
-def _path(hunk: Hunk) -> str:
-    return hunk.old_path if hunk.new_path == "/dev/null" else hunk.new_path
 
 
 def _sums(lines: list[str]) -> list[int]:

@@ -64,9 +64,8 @@ def _beginnings(tx: Transaction, runs: Sequence[RunRow], chars: int) -> dict[tup
 async def _search(call: Call, query: Search, chars: int) -> dict[str, Any]:
     given = {"program": query.agent, "status": query.status, "conversation": query.conversation, "user_id": query.user}
     given["tenant"] = call.reach(tenant=query.tenant).tenant
-    equal: dict[str, Any] = {name: value for name, value in given.items() if value} | (
-        {} if query.agent else {"depth": 0}
-    )
+    equal: dict[str, Any] = {} if query.agent else {"depth": 0}
+    equal |= {name: value for name, value in given.items() if value}
     sought, private = words(query.q), call.runtime.metadata_only
     if private and query.q.strip():  # an index from before the mode was set would tell which runs have a word
         raise UsageError("This server shows metadata only, so runs cannot be searched by their words.")

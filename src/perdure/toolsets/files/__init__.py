@@ -27,6 +27,7 @@ __all__ = ["Files", "LineEdit", "ReadOnly", "RunState"]
 Permissions = Literal["read-only", "default", "permissive", "strict"]
 Count = Annotated[int, Field(ge=1)]
 _VIEWABLE = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
+_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"%PDF")
 _MOST_ENTRIES = 1_000
 _editing = threading.Lock()
 """Or of two runs that edit one file, the slower would undo the other's change."""
@@ -194,7 +195,7 @@ class Files:
     def content(self, path: str, *, ctx: Context | None = None) -> str | Media:
         """All of a file, as it is."""
         data, name = self.data(path, ctx=ctx), posixpath.basename(posixpath.normpath(path))
-        if (media_type := mimetypes.guess_type(f"/{name}")[0]) in _VIEWABLE and _looks_like_media(data):
+        if (media_type := mimetypes.guess_type(f"/{name}")[0]) in _VIEWABLE and data.startswith(_SIGNATURES):
             return Media.from_bytes(data, media_type, name)
         return text.decode(data, path)
 
@@ -309,10 +310,6 @@ def _pinned(place: Place) -> Place:
     if isinstance(place, type) or not (callable(place) or isinstance(place, str | os.PathLike | RunState)):
         raise UsageError(f"{place!r} is not a root. Give a folder, a function of the context, or RunState().")
     return place if callable(place) or isinstance(place, RunState) else folder(place, None)
-
-
-def _looks_like_media(data: bytes) -> bool:
-    return data.startswith((b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"%PDF"))
 
 
 @contextmanager
