@@ -292,7 +292,7 @@ def freezing(ledger, reading):
             signal.raise_signal(signal.SIGSTOP)  # sent to the process, it could let this thread go on to commit
         return receipts
 
-    leases.append = freeze
+    leases.append, leases.Write.plain = freeze, False
     return [paying(ledger)]
 
 

@@ -7,7 +7,7 @@ in batches: a NOTIFY inside every commit would halve the throughput.
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json
@@ -21,8 +21,10 @@ from perdure.store.transaction import Notice
 
 if TYPE_CHECKING:
     from perdure.engine.worker import Worker
+    from perdure.store.line import Line
 
 _CHANNEL = "perdure"
+_NOTIFY = b"SELECT set_config('synchronous_commit', 'off', true), pg_notify($1, $2)"
 _BATCH_SECONDS, _NOTIFY_SECONDS = 0.005, 0.04
 """A NOTIFY costs as much as a commit, so one that brings no new work waits longer."""
 _MOST_BYTES = 7_800
@@ -140,36 +142,27 @@ class Hints:
 
 
 class _PostgresLink:
-    def __init__(self, sender: Any, listener: Any) -> None:
-        self._sender, self._listener, self.hears = sender, listener, listener is not None
+    def __init__(self, line: "Line") -> None:
+        self._line, self.hears = line, line.direct
 
     @classmethod
     @asynccontextmanager
     async def open(cls, url: str) -> AsyncIterator["Link"]:
-        from psycopg import AsyncConnection
+        from perdure.store.line import Line
 
-        from perdure.store.postgres import BACKEND_PID, connection_options
-
-        options: dict[str, Any] = connection_options(url)
-        async with await AsyncConnection.connect(**options) as sender:
-            # LISTEN through a pooler would hear nothing, and litter its connections.
-            if await (await sender.execute(BACKEND_PID)).fetchone() != (sender.info.backend_pid,):
-                yield cls(sender, None)
-                return
-            async with await AsyncConnection.connect(**options) as listener:
-                await listener.execute(f"LISTEN {_CHANNEL}")
-                yield cls(sender, listener)
+        with closing(await Line.open(url)) as line:
+            if line.direct:  # LISTEN through a pooler would hear nothing, and litter its connections
+                await line.ask(line.libpq.send_query, f"LISTEN {_CHANNEL}".encode())
+            yield cls(line)
 
     async def publish(self, messages: Sequence[tuple[str, str]]) -> None:
-        for message in messages:
-            await self._sender.execute(
-                "SELECT set_config('synchronous_commit', 'off', true), pg_notify(%s, %s)", message
-            )
+        for channel, text in messages:
+            await self._line.ask(self._line.libpq.send_query_params, _NOTIFY, [channel.encode(), text.encode()])
 
     async def listen(self, hear: Callable[[str | bytes], None]) -> None:
-        if self._listener:
-            async for notification in self._listener.notifies():
-                hear(notification.payload)
+        self._line.on_notify = hear
+        await self._line.closed.wait()
+        raise ConnectionError
 
 
 class _RedisLink:

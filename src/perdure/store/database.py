@@ -13,12 +13,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from perdure.core.errors import StoreError, UsageError
 from perdure.store import leases, schema
 from perdure.store.sqlite import SQLite
 from perdure.store.transaction import BATCH_ROWS, Contended, Notice, Transaction
+
+if TYPE_CHECKING:
+    from perdure.store.shortcut import Shortcut
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,6 +29,7 @@ DEFAULT_URL = "sqlite:///.perdure/perdure.db"
 _CLOSED = "This runtime is closed. Use it inside its `async with` block."
 _POLL_SECONDS = 0.02
 _CONTENDED_TRIES = 150
+_GIVE_WAY_SECONDS = 0.1
 
 Listener = Callable[[Notice], None]
 """Any thread may call it."""
@@ -59,8 +63,9 @@ def connect(url: str, lease_seconds: float) -> Database:
         return MemoryDatabase()
     if is_postgres(url):
         from perdure.store.postgres import Postgres
+        from perdure.store.shortcut import Shortcut
 
-        return ThreadedDatabase(partial(Postgres, url, lease_seconds))
+        return ThreadedDatabase(partial(Postgres, url, lease_seconds), Shortcut(url, lease_seconds))
     if url.startswith("sqlite:///") and url.removeprefix("sqlite:///") not in ("", ":memory:"):
         path = Path(url.removeprefix("sqlite:///")).expanduser().absolute()
         return ThreadedDatabase(partial(SQLite, path))
@@ -125,17 +130,22 @@ class _Lane(threading.Thread):
         self._connection: Connection | None = None
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._closed = False
+        self.quiet = False
+        """Whether it has nothing to do, and its last commit was not shared."""
+        self.shortcut = threading.Lock()
+        """Held while a write goes past it."""
         self.start()
 
     def post(self, work: Callable[[Transaction], T] | leases.Write) -> asyncio.Future[T]:
         if self._closed:
             raise UsageError(_CLOSED)
         job = _Job(work, asyncio.get_running_loop().create_future())
+        self.quiet = False
         self._jobs.put(job)
         return job.future
 
     def stop(self) -> None:
-        self._closed = True
+        self._closed, self.quiet = True, False
         self._jobs.put(None)
 
     def run(self) -> None:
@@ -155,6 +165,9 @@ class _Lane(threading.Thread):
             self._connection.close()
 
     def _commit(self, jobs: Sequence[_Job]) -> None:
+        # Or a renewal would skip that write's row as locked. The loop that should let go may be blocked, though.
+        if self.shortcut.acquire(timeout=_GIVE_WAY_SECONDS):
+            self.shortcut.release()
         tx = None
         try:
             self._connection = self._connection or self._connect()
@@ -174,6 +187,7 @@ class _Lane(threading.Thread):
                 error = RuntimeError("The operation raised StopIteration.")
             for job in jobs:
                 job.error = error
+        self.quiet = bool(tx) and len(jobs) == 1 and self._jobs.empty()
         report = partial(self._listener, tx.notice) if self._listener and tx else None
         for loop in {job.future.get_loop() for job in jobs}:
             with suppress(RuntimeError):  # the loop has closed, and nobody waits
@@ -212,10 +226,11 @@ def _answer(jobs: Sequence[_Job], report: Callable[[], None] | None) -> None:
 class ThreadedDatabase:
     durable = True
 
-    def __init__(self, connect: Callable[[], Connection]) -> None:
-        self._connect = connect
+    def __init__(self, connect: Callable[[], Connection], shortcut: "Shortcut | None" = None) -> None:
+        self._connect, self._shortcut = connect, shortcut
 
     async def open(self, listener: Listener) -> None:
+        self._listener = listener
         self._writer, self._reader = _Lane(self._connect, listener), _Lane(self._connect, None)
         try:
             await self.write(schema.migrate)
@@ -230,6 +245,14 @@ class ThreadedDatabase:
         return await self._writer.post(lambda tx: op(tx, *args, **kwargs))
 
     async def append(self, write: leases.Write) -> leases.Receipt | None:
+        if self._shortcut and write.plain and self._writer.quiet and self._writer.shortcut.acquire(blocking=False):
+            try:
+                receipt = await self._shortcut.append(write)
+            finally:
+                self._writer.shortcut.release()
+            if receipt:
+                self._listener(Notice(grew={write.run}))
+                return receipt
         return await self._writer.post(write)
 
     def stop(self) -> None:
@@ -238,6 +261,8 @@ class ThreadedDatabase:
         self._writer.stop()
 
     async def close(self) -> None:
+        if self._shortcut:
+            self._shortcut.close()
         # In turn: SQLite empties its log into the file only as a connection closes that knows itself to be the last.
         try:
             for lane in self._reader, self._writer:

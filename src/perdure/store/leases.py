@@ -11,7 +11,7 @@ from perdure.core.usage import Usage
 from perdure.store import lifecycle, rows
 from perdure.store.claims import Claimant
 from perdure.store.rows import Stop
-from perdure.store.transaction import Transaction, marks, row_marks
+from perdure.store.transaction import Fence, Transaction, marks, row_marks
 
 
 class Joint(NamedTuple):
@@ -38,6 +38,11 @@ class Write:
     effects: Sequence[Effect]
     release: tuple[Entry | None, float | None] | None = None
     """To give up the lease as well: the last event that the holder wants, and when the run should wake."""
+
+    @property
+    def plain(self) -> bool:
+        """Whether its fence is all that it needs."""
+        return not (self.effects or self.release)
 
 
 class Receipt(NamedTuple):
@@ -80,19 +85,18 @@ def append(tx: Transaction, writes: Sequence[Write], *, whole: bool = False) -> 
     return [(receipts.get(w.run) or _applied(tx, w)) if latest[w.run] is w else None for w in writes]
 
 
-def _append(tx: Transaction, writes: Collection[Write], whole: bool) -> dict[str, Receipt]:
-    fences = [
+def fence(writes: Collection[Write]) -> Fence:
+    """Updating the row takes its lock, so a takeover comes wholly before or wholly after."""
+    runs = [
         (w.run, w.epoch, w.after, w.after + len(w.events), int(any(e.type in PROGRESS for e in w.events)), *w.usage)
         for w in writes
     ]
-    # Updating the row is the fence: it takes the lock, so a takeover comes wholly before or wholly after.
-    passed = tx.fence(
-        _FENCE.format(row_marks(fences)),
-        [value for fence in fences for value in fence],
-        rows.EVENTS,
-        rows.to_rows(event for write in writes for event in write.events),
-        whole=whole and not any(write.effects or write.release for write in writes),
-    )
+    events = rows.to_rows(event for write in writes for event in write.events)
+    return Fence(_FENCE.format(row_marks(runs)), [value for run in runs for value in run], rows.EVENTS, events)
+
+
+def _append(tx: Transaction, writes: Collection[Write], whole: bool) -> dict[str, Receipt]:
+    passed = tx.fence(fence(writes), whole=whole and all(write.plain for write in writes))
     receipts = {run_id: Receipt(signals, stop) for run_id, signals, stop in passed}
     tx.notice.grew.update(receipts)
     for write in writes:

@@ -11,12 +11,21 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import count
+from itertools import chain, count
 from typing import Any, TypeVar
 
 from perdure.core.errors import StoreError, UsageError, missing_extra
 from perdure.core.failures import mask_secrets
-from perdure.store.transaction import Bulky, Contended, PostgresTransaction, Routine, Transaction, marks, row_marks
+from perdure.store.transaction import (
+    Bulky,
+    Contended,
+    Fence,
+    PostgresTransaction,
+    Routine,
+    Transaction,
+    marks,
+    row_marks,
+)
 
 try:
     import psycopg
@@ -29,12 +38,13 @@ except ImportError:
 T = TypeVar("T")
 BACKEND_PID = "SELECT pg_backend_pid()"
 """A pooler makes up the process id that it tells its client, so this gives another."""
+READ_COMMITTED = "default_transaction_isolation = 'read committed'"
 _RECONNECT_SECONDS = 10
 _WARY_SECONDS = 600
 """How long `rare_row` waits for its answer once it has found a row, since each surprise is in the server's log."""
 _CLOCK_SECONDS = 2
 _LOCK_MILLISECONDS = 200
-_PREPARED_VALUES, _PREPARED_STATEMENTS = 50, 200
+PREPARED_VALUES, _PREPARED_STATEMENTS = 50, 200
 """Enough for one run's few events. A large batch spreads its planning over many runs anyway."""
 _TYPES = {int: 20, float: 701}
 """The server's numbers for bigint and double precision. It infers the others."""
@@ -60,6 +70,48 @@ def connection_options(url: str) -> dict[str, Any]:
     raise UsageError("The PostgreSQL URL is not valid. Percent-encode any special characters in it.")
 
 
+def session_settings(lease_seconds: float) -> tuple[str, ...]:
+    # A worker that freezes inside a transaction must let go of its locks before its leases run out.
+    # The server is not idle while it sends a large result that nobody reads, so that takes a second limit.
+    limit = max(int(lease_seconds * 1000), 1000)
+    return (
+        f"idle_in_transaction_session_timeout = {limit}",
+        f"tcp_user_timeout = {limit}",
+        f"lock_timeout = {_LOCK_MILLISECONDS}",
+        "jit = off",  # compiling takes longer than any of these queries
+    )
+
+
+def in_one(fence: Fence) -> tuple[str, list[Any]]:
+    """As one statement, so that a worker which freezes in the middle of it holds no lock."""
+    sql, parameters, into, rows = fence
+    if rows:
+        sql = f"""WITH passed AS ({sql}), added AS (
+                      INSERT INTO {into} SELECT * FROM (VALUES {row_marks(rows)}) new
+                      WHERE column1 IN (SELECT id FROM passed))
+                  SELECT * FROM passed"""
+    return sql, [*parameters, *chain.from_iterable(rows)]
+
+
+def numbered(sql: str) -> bytes:
+    numbers = count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", sql).encode()
+
+
+def types_of(values: Sequence[Any]) -> tuple[int, ...]:
+    return tuple([_TYPES.get(type(value), 0) for value in values])
+
+
+def rows_of(result: Any, transformer: Any) -> list[Any]:
+    if result.status == pq.ExecStatus.FATAL_ERROR:
+        raise errors.error_from_result(result)
+    if not result.ntuples:
+        return []
+    transformer.set_pgresult(result)
+    rows: list[Any] = transformer.load_rows(0, result.ntuples, tuple)
+    return rows
+
+
 @lru_cache(maxsize=512)
 def _around_marks(sql: str) -> list[bytes]:
     return sql.encode().split(b"?")
@@ -81,14 +133,12 @@ class _Transaction(PostgresTransaction):
         self._unsent.append(b"".join(joined))
 
     def _prepare(self, sql: str, parameters: Sequence[Any]) -> str | None:
-        if not self._server.direct or len(parameters) > _PREPARED_VALUES:
+        if not self._server.direct or len(parameters) > PREPARED_VALUES:
             return None
-        prepared, types = self._server.prepared, tuple([_TYPES.get(type(value), 0) for value in parameters])
+        prepared, types = self._server.prepared, types_of(parameters)
         if (sql, types) not in prepared and len(prepared) < _PREPARED_STATEMENTS:
-            name, numbers = f"perdure_{len(prepared)}", count(1)
-            self._read(
-                self.cursor.prepare(name.encode(), re.sub(r"\?", lambda _: f"${next(numbers)}", sql).encode(), types)
-            )
+            name = f"perdure_{len(prepared)}"
+            self._read(self.cursor.prepare(name.encode(), numbered(sql), types))
             prepared[sql, types] = name
         return prepared.get((sql, types))
 
@@ -102,12 +152,7 @@ class _Transaction(PostgresTransaction):
         return self._read(self.cursor.exec_(b";".join(statements)))
 
     def _read(self, result: Any) -> list[Any]:
-        if result.status == pq.ExecStatus.FATAL_ERROR:
-            raise errors.error_from_result(result)
-        if not result.ntuples:
-            return []
-        self._server.transformer.set_pgresult(result)
-        return self._server.transformer.load_rows(0, result.ntuples, tuple)
+        return rows_of(result, self._server.transformer)
 
     def commit(self) -> None:
         if self._begun:
@@ -131,20 +176,9 @@ class _Transaction(PostgresTransaction):
         self.run(Routine(f"SELECT 1 / (1 - count(*)) FROM ({sql} LIMIT 1) rare"), parameters)
         return None
 
-    def fence(
-        self, update: str, parameters: Sequence[Any], into: str, rows: Sequence[Sequence[Any]], *, whole: bool
-    ) -> list[Any]:
-        """One statement, so that a worker which freezes in the middle of it holds no lock."""
-        if rows:
-            update = f"""WITH passed AS ({update}), added AS (
-                             INSERT INTO {into} SELECT * FROM (VALUES {row_marks(rows)}) new
-                             WHERE column1 IN (SELECT id FROM passed))
-                         SELECT * FROM passed"""
-        values = [*parameters, *(value for row in rows for value in row)]
-        if whole and (name := self._prepare(update, values)):  # alone, it needs no SQL, which saves a third
-            texts = [None if value is None else str(value).encode() for value in values]
-            return self._read(self.cursor.exec_prepared(name.encode(), texts))
-        self.run(Routine(update), values)
+    def fence(self, fence: Fence, *, whole: bool) -> list[Any]:
+        sql, values = in_one(fence)
+        self.run(Routine(sql), values)
         return self._send(last=whole)
 
 
@@ -152,16 +186,7 @@ class Postgres:
     """One connection, used by one thread at a time. It reconnects when the server has gone and come back."""
 
     def __init__(self, url: str, lease_seconds: float) -> None:
-        self._options = connection_options(url)
-        # A worker that freezes inside a transaction must let go of its locks before its leases run out.
-        # The server is not idle while it sends a large result that nobody reads, so that takes a second limit.
-        limit = max(int(lease_seconds * 1000), 1000)
-        self._settings = (
-            f"idle_in_transaction_session_timeout = {limit}",
-            f"tcp_user_timeout = {limit}",
-            f"lock_timeout = {_LOCK_MILLISECONDS}",
-            "jit = off",  # compiling takes longer than any of these queries
-        )
+        self._options, self._settings = connection_options(url), session_settings(lease_seconds)
         self._clock_offset = self.surprised_at = -math.inf
         self._connect(0)
         if (encoding := self.connection.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
@@ -186,7 +211,7 @@ class Postgres:
         self.direct = direct = connection.execute(BACKEND_PID).fetchone() == (connection.info.backend_pid,)
         settings = ";".join(f"SET {'' if direct else 'LOCAL '}{setting}" for setting in self._settings)
         if direct:
-            connection.execute(f"{settings};SET default_transaction_isolation = 'read committed'".encode())
+            connection.execute(f"{settings};SET {READ_COMMITTED}".encode())
         self.preludes = {
             True: b"" if direct else f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED;{settings}".encode(),
             False: f"SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;{'' if direct else settings}".encode(),

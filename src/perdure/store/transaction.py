@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from perdure.core import clock
 
@@ -19,6 +19,15 @@ class Routine(str):
 
 class Bulky(str):
     """A query for large binary values, which PostgreSQL would otherwise spell out in hexadecimal."""
+
+
+class Fence(NamedTuple):
+    """An UPDATE, and rows to insert only where their first value is an `id` that it returns."""
+
+    update: str
+    parameters: Sequence[Any]
+    into: str
+    rows: Sequence[Sequence[Any]]
 
 
 @dataclass(slots=True)
@@ -91,16 +100,11 @@ class Transaction:
             sql = type(into)(f"INSERT INTO {into} VALUES {row_marks(batch)}")  # a `Routine` stays one
             self.run(sql, [value for row in batch for value in row])
 
-    def fence(
-        self, update: str, parameters: Sequence[Any], into: str, rows: Sequence[Sequence[Any]], *, whole: bool
-    ) -> list[Any]:
-        """Run an UPDATE, insert the rows whose first value is an `id` that it returned, and return what it did.
-
-        With `whole`, nothing else has to commit together with this.
-        """
-        passed = self.rows(update, parameters)
+    def fence(self, fence: Fence, *, whole: bool) -> list[Any]:
+        """Return what its UPDATE did. With `whole`, nothing else has to commit together with this."""
+        passed = self.rows(fence.update, fence.parameters)
         ids = {row[0] for row in passed}
-        self.insert(into, [row for row in rows if row[0] in ids])
+        self.insert(fence.into, [row for row in fence.rows if row[0] in ids])
         return passed
 
 
