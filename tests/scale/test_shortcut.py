@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from perdure import Context, Runtime, workflow
-from perdure.store import shortcut
-from tests.world import check_journal, data_of, output, until
+from perdure.store import database, leases, shortcut
+from tests.world import check_journal, data_of, until
 
 STEPS = 12
 OURS = "FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'perdure'"
@@ -97,16 +97,25 @@ async def test_a_worker_that_lost_its_lease_starts_no_further_step(postgres, pos
     assert any(receipts)
 
 
-async def test_a_run_that_is_always_committing_keeps_its_lease(postgres, postgres_url, receipts):
+async def test_a_run_that_is_always_committing_misses_no_renewal(postgres, postgres_url, receipts, monkeypatch):
     """A renewal skips a locked row, and here the row is locked nearly all the time."""
     slow = """CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql
                   AS 'BEGIN PERFORM pg_sleep(0.03); RETURN NULL; END';
               CREATE TRIGGER slow AFTER UPDATE OF seq ON perdure_runs FOR EACH ROW EXECUTE FUNCTION slow()"""
-    async with Runtime([counting([], steps=100)], database=postgres_url, lease_seconds=2) as runtime:
+    renew, renewed = leases.renew, []
+
+    def noting(tx, claimant, held):
+        kept = renew(tx, claimant, held)
+        renewed.extend(run in kept for run in held)
+        return kept
+
+    monkeypatch.setattr(leases, "renew", noting)
+    monkeypatch.setattr(database, "_GIVE_WAY_SECONDS", 30)
+    async with Runtime([counting([], steps=10_000)], database=postgres_url, lease_seconds=1) as runtime:
         await asyncio.to_thread(postgres.sql, slow, postgres_url)
-        run = await runtime.submit("count")
-        assert await output(run) == [None] * 100
-        assert await data_of(run, "run.started") == [{"attempt": 1}]
+        await runtime.submit("count")
+        await until(lambda: len(renewed) >= 5)
+        assert all(renewed)
     assert any(receipts)
 
 
