@@ -238,11 +238,18 @@ async def one_start(data, url):
     print(json.dumps([connecting, first, median(following), max(following), filtered]))
 
 
+async def one_filtered_start(data, url):
+    async with Knowledge(url, embedder=data) as knowledge:
+        await knowledge.passages("no such source")
+        _, wall, _ = await timed(partial(knowledge.search, filter={"half": 0}), list(data.relevant)[:1])
+    print(json.dumps(wall))
+
+
 async def scale(data):
     filters = {"no filter": None, "half pass": {"half": 0}, "1% pass": {"hundredth": 7}}
     writes = {"an add": ["new"], "a replacement": ["0"], "ten, in ten blocks": list(map(str, range(5000, LARGE, 9500)))}
-    rows = ["index, s", "connecting, ms", "first query, ms", "the next 30, median", "slowest", "first with a filter"]
-    rows += [f"{name}, median / 95% ms" for name in filters]
+    rows = ["index, s", "connecting, ms", "first query, ms", "the next 30, median", "slowest", "then a first filter"]
+    rows += ["first query, with a filter", *(f"{name}, median / 95% ms" for name in filters)]
     columns = [[f"{LARGE:,} chunks", *rows, *(f"{name} / the next query, filtered, ms" for name in writes)]]
     with databases() as urls:
         for name, url in urls.items():
@@ -250,7 +257,8 @@ async def scale(data):
                 texts, queries = enumerate(data.invented(LARGE)), list(data.relevant)[:100]
                 documents = (Document(text, str(n), {"half": n % 2, "hundredth": n % 100}) for n, text in texts)
                 _, (adding,), _ = await timed(knowledge.add_many, [documents])
-                starts = [in_a_process(sys.executable, "one_start", url) for _ in range(3)]
+                child = partial(in_a_process, sys.executable)
+                starts = [child("one_start", url) + child("one_filtered_start", url) for _ in range(3)]
                 columns.append([name, number(adding / 1000), *map(number, map(median, zip(*starts, strict=True)))])
                 await timed(knowledge.search, queries[:30])
                 for filter in filters.values():
@@ -266,6 +274,13 @@ async def scale(data):
     print_table(list(map(list, zip(*columns, strict=True))))
 
 
+def peak_megabytes():
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    # On Linux, a child's `ru_maxrss` starts from its parent's.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2**10
+
+
 async def one_folder(data, count):
     with scratch() as folder:
         texts, docs = data.invented(int(count) * 4), Path(folder, "docs")
@@ -275,8 +290,7 @@ async def one_folder(data, count):
         async with Knowledge(f"sqlite:///{folder}/index.db", embedder=data) as knowledge:
             reports, wall, cpu = await timed(knowledge.index, [docs, docs])
     assert reports[0].added == reports[1].unchanged == int(count)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    print(json.dumps([reports[0].chunks, wall[0] / 1000, cpu[0] / 1000, wall[1] / 1000, peak]))
+    print(json.dumps([reports[0].chunks, wall[0] / 1000, cpu[0] / 1000, wall[1] / 1000, peak_megabytes()]))
 
 
 async def memory(_):

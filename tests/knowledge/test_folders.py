@@ -3,7 +3,7 @@ import os
 import pytest
 
 from perdure import RunFailed, Runtime
-from perdure.knowledge import Chunking, Report, folders
+from perdure.knowledge import Chunking, Report, folders, tables
 
 
 @pytest.fixture
@@ -18,7 +18,8 @@ async def texts(knowledge, query):
     return [hit.text for hit in await knowledge.search(query, threshold=0.1)]
 
 
-async def test_only_what_changed_is_indexed_again(make, database, docs):
+async def test_only_what_changed_is_indexed_again(make, database, docs, monkeypatch):
+    monkeypatch.setattr(tables, "_LISTED_SOURCES", 1)
     knowledge, progress = make(database), []
     await knowledge.add("not from the folder", source="docs/own.md")
     assert await knowledge.index(docs, progress=lambda *done: progress.append(done)) == Report(added=3, chunks=3)

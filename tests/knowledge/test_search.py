@@ -158,6 +158,32 @@ async def test_a_filter_follows_changes_and_reads_no_metadata_again_for_a_deleti
     assert await even() == ["0", "1", "4"]
 
 
+@pytest.mark.parametrize("moved", ["0", "1", "2", "0 1 2"])
+async def test_a_document_that_leaves_its_block_during_a_search_passes_no_filter(make, monkeypatch, moved):
+    def described(tx, *which, real=tables.described):  # as on a connection whose statements see different moments
+        for source in moved.split():
+            tx.run("UPDATE perdure_documents SET block = 'another' WHERE source = ?", (source,))
+        return real(tx, *which)
+
+    await (knowledge := make("memory:")).add_many(Document("kettle", source, {"n": source}) for source in "012")
+    monkeypatch.setattr(tables, "described", described)
+    hits = await knowledge.search("kettle", filter={"n": {"$ne": "1"}})
+    assert {hit.source for hit in hits} == {"0", "2"} - set(moved.split())
+
+
+async def test_batches_of_every_size_leave_few_statements_for_sqlite_to_keep(make, monkeypatch):
+    def run(tx, sql, parameters=(), real=Transaction.run):
+        statements.add(sql)
+        real(tx, sql, parameters)
+
+    knowledge, statements = make("memory:"), set()
+    monkeypatch.setattr(Transaction, "run", run)
+    for size in range(1, 16):
+        await knowledge.add_many(Document("kettle", f"{size} {n}") for n in range(size))
+    assert sum(sql.startswith("INSERT INTO perdure_chunks") for sql in statements) == 4
+    assert len(await knowledge.search("kettle", 200)) == 120
+
+
 async def test_nothing_of_a_deleted_document_stays_in_the_file(make, tmp_path):
     await (knowledge := make()).add_many([Document("red kettle", "a"), Document("zanzibar", "b")])
     await knowledge.delete("b")

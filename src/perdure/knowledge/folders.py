@@ -154,10 +154,16 @@ class Folder:
         return drafts, count
 
     async def _drop(self, allow_empty: bool) -> Report:
-        files, report, index = set(await self._listed()), self._listing, self._index
-        stored = await index.storage.read(TABLES, tables.folder_sources, index.owner, self._name)
+        files, report, index = await self._listed(), self._listing, self._index
         unseen = tuple(source for source in report.failed if source.endswith("/"))
-        gone = [source for source in stored if source[len(self._name) :] not in files and not source.startswith(unseen)]
+
+        def is_gone(source: str) -> bool:
+            place = bisect_right(files, relative := source[len(self._name) :])
+            return not ((place and files[place - 1] == relative) or source.startswith(unseen))
+
+        gone, stored = list[str](), [""]
+        while stored := await index.storage.read(TABLES, tables.folder_sources, index.owner, self._name, stored[-1]):
+            gone += filter(is_gone, stored)
         if gone and not files and not allow_empty:
             raise UsageError(
                 f"{self._root} has no documents, and the index has {len(gone):,} from it. Nothing was dropped, in "

@@ -1,9 +1,10 @@
 """One search, inside one read. Blocks are numbered straight through, and a filter applies before every cut."""
 
 import threading
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise, repeat
+from itertools import accumulate, count, pairwise
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ CANDIDATES = 100
 _COMPARED, _COMPARED_PER_BLOCK = 300, 64
 """The least of vectors that are compared in full."""
 _BYTES_PER_CHUNK, _REMEMBERED_FIELDS = 300, 16
+_LAST_ID = 2**63 - 1
 Mask = NDArray[np.bool_]
 
 
@@ -90,16 +92,18 @@ class Held:
     def _column(self, tx: Transaction, name: str) -> tuple[list[Any], NDArray[np.intp]]:
         ids, texts = tables.described(tx, self.listed.id, "source" if name == "source" else "metadata")
         if name == "source":
-            values, codes = texts, list(range(len(texts)))
+            values, codes = texts, np.arange(len(texts))
         else:
-            seen = dict[str, int]()
-            code_of = {text: seen.setdefault(dumps(loads(text).get(name)), len(seen)) for text in set(texts)}
-            values, codes = list(map(loads, seen)), list(map(code_of.__getitem__, texts))
+            texts, of_document = _coded(texts)
+            texts, of_text = _coded(dumps(loads(text).get(name)) for text in texts)
+            values, codes = loads(f"[{','.join(texts)}]"), of_text[of_document]
         if len(self._columns) > _REMEMBERED_FIELDS:
             self._columns.clear()
-        by_id = dict(zip(ids, codes, strict=True))
-        column = values, np.fromiter(map(by_id.get, self.block.documents.tolist(), repeat(-1)), np.intp)
-        return self._columns.setdefault(name, column)
+        # A document that has left the block since that was read finds another's id, or the one that is added here.
+        ids, codes, documents = np.append(ids, _LAST_ID), np.append(codes, -1), self.block.documents
+        order = ids.argsort(kind="stable")
+        places = order[ids[order].searchsorted(documents)]
+        return self._columns.setdefault(name, (values, np.where(ids[places] == documents, codes[places], -1)))
 
 
 class Cache:
@@ -194,6 +198,13 @@ class Search:
         if tx.postgres:  # on a framework's connection, each statement may see another moment
             self._list(tx)
         return [Hit.of(*found[id], score) for id, score in best.items() if score > 0 and id in found]
+
+
+def _coded(texts: Iterable[str]) -> tuple[list[str], NDArray[np.intp]]:
+    """The distinct texts, and the place of each text among those."""
+    place_of = defaultdict[str, int](count().__next__)
+    places = np.fromiter(map(place_of.__getitem__, texts), np.intp)
+    return list(place_of), places
 
 
 def _top(scores: NDArray[Any], limit: int) -> NDArray[np.intp]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from perdure import Conflict, Tables
 from perdure.core.jsontext import digest, dumps, loads
-from perdure.knowledge.blocks import SCALE, Block, Scaled
+from perdure.knowledge.blocks import SCALE, Block, Ids, Scaled
 from perdure.knowledge.chunking import Chunk
 from perdure.knowledge.documents import Draft
 from perdure.knowledge.filters import Condition, passes
@@ -23,6 +23,7 @@ from perdure.knowledge.keywords import Postings
 from perdure.store.transaction import Bulky, Transaction, batches, marks
 
 BLOCK_CHUNKS, PAGE_ENTRIES = 4096, 4096
+_LISTED_SOURCES = 5000
 _MERGED_RATIO = 8
 """New chunks join a block of up to so many times their number, so a small write never rewrites a large block."""
 IN_TABLE, IN_PGVECTOR = "the database", "pgvector"
@@ -141,8 +142,16 @@ TABLES = Tables(
 
 
 def _in_batches(tx: Transaction, sql: str, first: Sequence[Any], values: Sequence[Any]) -> list[Any]:
-    """Run a statement that ends with `IN`."""
-    return [row for batch in batches(values) for row in tx.rows(Bulky(f"{sql} {marks(batch)}"), [*first, *batch])]
+    """Run a statement that ends with `IN`. A `Bulky` one stays so."""
+    return [row for batch in batches(values) for row in tx.rows(type(sql)(f"{sql} {marks(batch)}"), [*first, *batch])]
+
+
+def _insert(tx: Transaction, table: str, rows: Sequence[Sequence[Any]]) -> None:
+    """In powers of two. SQLite keeps a statement for each count of rows, and with it the last values that it had."""
+    while rows:
+        count = min(2 ** len(rows).bit_length() // 2, 256)
+        tx.insert(table, rows[:count])
+        rows = rows[count:]
 
 
 # Reading
@@ -169,16 +178,18 @@ def block(tx: Transaction, listed: Listed) -> Block | None:
 def read_pages(tx: Transaction, listed: Listed, into: Block, numbers: Sequence[int]) -> None:
     sql = """SELECT number, entries FROM perdure_pages JOIN perdure_blocks ON id = block
              WHERE id = ? AND version = ? AND number IN"""
-    for number, page in _in_batches(tx, sql, listed[:2], numbers):
+    for number, page in _in_batches(tx, Bulky(sql), listed[:2], numbers):
         into.postings.entries[number * PAGE_ENTRIES :][:PAGE_ENTRIES] = np.frombuffer(page, "<u4")
 
 
-def described(tx: Transaction, block: str, column: str) -> tuple[list[int], list[str]]:
+def described(tx: Transaction, block: str, column: str) -> tuple[Ids, list[str]]:
     """The ids of its documents, and the source or the metadata of each. As one row, they take half the time."""
-    join = "string_agg" if tx.postgres else "group_concat"
-    sql = f"SELECT {join}(CAST(id AS TEXT), ','), {join}({column}, ?) FROM perdure_documents WHERE block = ?"
-    ids, texts = tx.row(sql, ("\n", block))
-    return (loads(f"[{ids}]"), texts.split("\n")) if ids else ([], [])
+    joined = "string_agg(int8send(id), ''), string_agg" if tx.postgres else "group_concat(id), group_concat"
+    ids, texts = tx.row(Bulky(f"SELECT {joined}({column}, ?) FROM perdure_documents WHERE block = ?"), ("\n", block))
+    if not ids:
+        return np.empty(0, np.int64), []
+    numbers = np.frombuffer(ids, ">i8") if tx.postgres else np.fromstring(ids, np.int64, sep=",")
+    return numbers.astype(np.int64), texts.split("\n")
 
 
 def vectors(tx: Transaction, setup: Setup, ids: list[int]) -> Scaled:
@@ -187,7 +198,8 @@ def vectors(tx: Transaction, setup: Setup, ids: list[int]) -> Scaled:
         return np.empty((len(ids), 0), np.int16)
     in_pgvector = setup.store == IN_PGVECTOR
     source = "substr(halfvec_send(embedding), 5) FROM perdure_vectors" if in_pgvector else "vector FROM perdure_chunks"
-    found, zeros = dict(_in_batches(tx, f"SELECT id, {source} WHERE id IN", (), ids)), bytes(2 * setup.dimensions)
+    found = dict(_in_batches(tx, Bulky(f"SELECT id, {source} WHERE id IN"), (), ids))
+    zeros = bytes(2 * setup.dimensions)
     numbers = np.frombuffer(b"".join([found.get(id, zeros) for id in ids]), ">f2" if in_pgvector else "<i2")
     return ((numbers * np.float32(SCALE)).astype(np.int16) if in_pgvector else numbers).reshape(-1, setup.dimensions)
 
@@ -226,9 +238,10 @@ def fingerprints(tx: Transaction, owner: Owner, sources: Sequence[str], setup: S
     return {one.source: one.fingerprint for one in documents(tx, owner, sources)}
 
 
-def folder_sources(tx: Transaction, owner: Owner, folder: str) -> list[str]:
-    sql = f"SELECT source FROM perdure_documents WHERE {_OWNER} AND folder = ?"
-    return [source for (source,) in tx.rows(sql, (*owner, folder))]
+def folder_sources(tx: Transaction, owner: Owner, folder: str, after: str) -> list[str]:
+    """The next few, in the database's order."""
+    sql = f"SELECT source FROM perdure_documents WHERE {_OWNER} AND folder = ? AND source > ? ORDER BY source LIMIT ?"
+    return tx.column(sql, (*owner, folder, after, _LISTED_SOURCES))
 
 
 def outdated(tx: Transaction, collection: str, setup: Setup) -> tuple[Owner, list[str]] | None:
@@ -269,8 +282,8 @@ def swap(tx: Transaction, owner: Owner, setup: Setup, new: Sequence[Ready]) -> l
         described.append((id, *owner, draft.source, home if terms else "", len(terms), *about))
         for n, chunk in enumerate(draft.chunks):
             chunks.append((id + n, id, *owner[:2], vectors[n].tobytes() if setup.store == IN_TABLE else b"", *chunk))
-    tx.insert("perdure_documents", described)
-    tx.insert("perdure_chunks", chunks)
+    _insert(tx, "perdure_documents", described)
+    _insert(tx, "perdure_chunks", chunks)
     if setup.store == IN_PGVECTOR:
         rows = [(r.id + n, dumps(vector)) for r in new for n, vector in enumerate((r.vectors / SCALE).tolist())]
         tx.insert("perdure_vectors", rows)
@@ -321,7 +334,7 @@ def _store(tx: Transaction, owner: Owner, id: str, block: Block) -> None:
     tx.run(sql, (version, len(block.ids), block.to_bytes(), id))
     entries = block.postings.entries.astype("<u4", copy=False)
     pages = np.split(entries, range(PAGE_ENTRIES, len(entries), PAGE_ENTRIES))
-    tx.insert("perdure_pages", [(id, number, *owner[:2], page.tobytes()) for number, page in enumerate(pages)])
+    _insert(tx, "perdure_pages", [(id, number, *owner[:2], page.tobytes()) for number, page in enumerate(pages)])
 
 
 def delete(tx: Transaction, owner: Owner, named: Sequence[str] | None, tests: list[Condition]) -> int:
@@ -359,7 +372,7 @@ def _remove(tx: Transaction, owner: Owner, doomed: Sequence[Stored]) -> None:
 
 def place(tx: Transaction, store: str, documents: Sequence[Ready]) -> None:
     """Committed before the vectors are sent. For an hour, no sweep takes them for those of a writer that died."""
-    tx.insert("perdure_placed", [(ready.id, store, len(ready.terms), tx.time + 3600) for ready in documents])
+    _insert(tx, "perdure_placed", [(ready.id, store, len(ready.terms), tx.time + 3600) for ready in documents])
 
 
 def strays(tx: Transaction, store: str, among: Sequence[int] | None) -> list[tuple[int, int]]:
