@@ -1,13 +1,13 @@
 import asyncio
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, closing, nullcontext
 from datetime import timedelta
 
 import pytest
 
-from perdure import Agent, Context, Message, Reply, RunFailed, Runtime, Text, Tool, UsageError, workflow
+from perdure import Agent, Context, Message, ModelRequest, Reply, RunFailed, Runtime, Text, Tool, UsageError, workflow
 from perdure.agent import budgets, meter
 from perdure.hooks import Budget, Guardrail, Summarize, When
-from perdure.models import Fallback, Price
+from perdure.models import Fallback, Price, Throttle
 from perdure.store import reads
 from perdure.testing import Clock, ScriptedModel, call
 from tests import world
@@ -218,6 +218,72 @@ async def test_a_call_that_is_cancelled_before_its_first_word_is_not_free(databa
     assert (usage.estimated_calls, usage.input_tokens >= 1_000, usage.cost > 0) == (1, True, True)
 
 
+@pytest.mark.parametrize("stop", ["run", "hook"])
+@pytest.mark.parametrize("hooks", [[], [Budget(calls=9)]])
+async def test_a_call_that_is_cancelled_in_a_throttles_queue_is_free(database, gate, hooks, stop):
+    class Arrivals(Throttle):
+        count = 0
+
+        async def respond(self, request):
+            self.count += 1
+            return await super().respond(request)
+
+    async def check(ctx, text):
+        if text == "First" or stop == "run":
+            return None
+        await world.until(lambda: model.count == 2)
+        return "No."
+
+    async def wait(request):
+        return await gate.through()
+
+    model = Arrivals(ScriptedModel(wait), parallel=1)
+    agent = Agent(model=Fallback(model), hooks=[*hooks, Guardrail(check, when="beside")])
+    async with Runtime([agent], database=database) as runtime:
+        sent = await runtime.submit(agent, "First")
+        await gate.reached()
+        queued = await runtime.submit(agent, "Second")
+        await world.until(lambda: model.count == 2)
+        if stop == "run":
+            await queued.cancel()
+        await world.reaches(queued, "cancelled" if stop == "run" else "failed")
+        await sent.cancel()
+        await world.reaches(sent, "cancelled")
+        assert [(await run.info()).usage.calls for run in (sent, queued)] == [1, 0]
+
+
+async def test_a_call_that_a_throttle_turned_away_is_billed_where_it_was_sent(gate):
+    async def wait(request):
+        return await gate.through()
+
+    model = Fallback(Throttle(ScriptedModel("Hi"), per_minute=1), ScriptedModel(wait))
+    async with Runtime([Agent(model=model)], database="memory:") as runtime:
+        await turn(runtime)
+        run = await runtime.submit("agent", "Go")
+        await gate.reached()
+        await run.cancel()
+        await world.reaches(run, "cancelled")
+        assert (await run.info()).usage.calls == 1
+
+
+async def test_a_call_that_is_cancelled_as_its_budget_admits_it_is_free(shared_database, monkeypatch, gate):
+    async def read(self, operation, *args):
+        found = await self._database.read(operation, *args)
+        if operation is budgets.standings and found[0].spent.calls:
+            await gate.through()
+        return found
+
+    world.Tap.install(nullcontext, monkeypatch.setattr)
+    monkeypatch.setattr(world.Tap, "read", read, raising=False)
+    agent = Agent(model=ScriptedModel("Hi"), hooks=[Budget(calls=1)])
+    async with Runtime([agent], database=shared_database) as runtime:
+        run = await runtime.submit(agent, "Go")
+        await gate.reached()
+        await run.cancel()
+        await world.reaches(run, "cancelled")
+        assert ((await runtime.usage()).calls, agent.model.requests) == (0, [])
+
+
 @pytest.mark.parametrize("chained", [False, True])
 async def test_streams_that_keep_dying_spend_the_budget(chained):
     async with Provider(default=UNFINISHED) as provider:
@@ -411,6 +477,75 @@ async def test_a_guardrails_model_does_not_wait_for_the_call_that_it_checks(in_a
     writer = Agent("writer", model=ScriptedModel(write), hooks=[Budget(tokens=1_000), Guardrail(safe, when="beside")])
     caller = Agent(model=world.rounds(call(consult)), tools=[consult])
     assert (await (caller if in_a_tool else writer).run("Go")).output == "Hi"
+
+
+async def test_a_hooks_call_waits_neither_for_the_reply_that_it_checks_nor_for_calls_behind_that(gate):
+    judged, judge = {}, ScriptedModel(respond=lambda request: "Safe.")
+
+    async def write(request):
+        await gate.through()
+        await judged[request.messages[0].text].wait()
+        return "Hi"
+
+    async def safe(ctx, text):
+        judged[text] = asyncio.Event()
+        await gate.through()
+        await ctx.respond(ModelRequest(judge, [Message.user(text)]))
+        judged[text].set()
+
+    hooks = [Budget(tokens=1_000, per="user"), Guardrail(safe, when="beside")]
+    async with Runtime([Agent(model=ScriptedModel(respond=write), hooks=hooks)], database="memory:") as runtime:
+        runs = [await runtime.submit("agent", text) for text in "ab"]
+        await gate.reached(3)
+        gate.open()
+        assert [await world.output(run) for run in runs] == ["Hi", "Hi"]
+
+
+@pytest.mark.parametrize("as_the_reply", [False, True])
+async def test_a_call_that_a_model_makes_does_not_wait_for_that_models_own(as_the_reply):
+    class Router:
+        async def around_model(self, ctx, request, proceed):
+            def by_way_of(model):
+                async def relay(_):
+                    return await ctx.respond(ModelRequest(model, request.messages))
+
+                return ScriptedModel(relay)
+
+            routed = ModelRequest(by_way_of(by_way_of(request.model)), request.messages)
+            return await (proceed if as_the_reply else ctx.respond)(routed)
+
+    agent = Agent(model=ScriptedModel("Hi"), hooks=[Budget(tokens=1_000), Router()])
+    assert (await asyncio.wait_for(agent.run("Go"), world.PATIENCE_SECONDS)).output == "Hi"
+
+
+async def test_a_hooks_own_calls_take_turns_and_stay_within_the_budget():
+    class BestOf:
+        async def around_model(self, ctx, request, proceed):
+            return (await asyncio.gather(*[ctx.respond(request) for _ in range(4)], return_exceptions=True))[0]
+
+    async with Provider(default=reasons) as provider:
+        agent = Agent(model=provider.model("gpt-5"), hooks=[Budget(tokens=50_000), BestOf()])
+        assert 49_900 < (await agent.run("Go")).usage.output_tokens <= 50_000
+
+
+async def test_a_call_is_sized_once_however_many_look_for_room_behind_it(gate):
+    class Sized(ScriptedModel):
+        asked = 0
+
+        @property
+        def max_tokens(self):
+            self.asked += 1
+            return 100
+
+    async def wait(request):
+        return await gate.through()
+
+    agent = Agent(model=Sized(respond=wait), hooks=[Budget(tokens=1_000_000, per="user")])
+    async with Runtime([agent], database="memory:") as runtime:
+        runs = asyncio.gather(*[turn(runtime) for _ in range(40)])
+        await gate.reached(40)
+        gate.open()
+        assert (await runs, agent.model.asked) == ([None] * 40, 40)
 
 
 async def test_one_users_calls_hold_no_room_in_anothers_budget():

@@ -6,6 +6,7 @@ Under a budget a call is stored before it begins and as it streams, so other wor
 import asyncio
 import math
 import random
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import compress
@@ -19,6 +20,7 @@ from perdure.core.usage import Usage
 from perdure.engine.attempt import Attempt
 from perdure.engine.journal import persist
 from perdure.models.prices import BilledError
+from perdure.models.resilience import MeteredRequest
 from perdure.models.tokens import REPLY_TOKENS, Allowance, estimate_tokens, request_tokens, text_tokens
 
 _LEAST_REPLY_TOKENS = 16
@@ -26,10 +28,15 @@ _LEAST_REPLY_TOKENS = 16
 _WATCH_SECONDS = 1.0
 _queues: WeakKeyDictionary[object, list["BudgetedMeter"]] = WeakKeyDictionary()
 """Each worker's calls under a budget that have been asked for and not yet billed."""
+_level: ContextVar[int] = ContextVar("perdure_call_level", default=0)
+"""That of a call which is made from here. Inside a model, it is one more than that model's own call has."""
 
 
 class Meter:
     """One model call."""
+
+    queued = False
+    """Whether it waits for its turn, under a budget or in a `Throttle`."""
 
     def __init__(self, attempt: Attempt, request: ModelRequest) -> None:
         self._attempt, self._request = attempt, request
@@ -39,17 +46,17 @@ class Meter:
     async def respond(self) -> Reply:
         journal, r = self._attempt.journal, self._request
         # Several times quicker than `replace`, and every call comes through here.
-        request = ModelRequest(r.model, r.messages, r.instructions, r.tools, r.output, r.settings, self._on_delta)
+        sent = MeteredRequest(r.model, r.messages, r.instructions, r.tools, r.output, r.settings, self._on_delta, self)
         journal.unbilled.append(self._so_far)
         try:
-            reply = await request.model.respond(request)
+            reply = await r.model.respond(sent)
             self.billed = self._counted(reply)
             return reply
         except BilledError as error:
             self.billed = error.usage
             raise
-        except asyncio.CancelledError:  # a provider charges for a reply that is cut off, even before its first word
-            self.billed = self._by_size()
+        except asyncio.CancelledError:
+            self.billed = self._cut_off()
             raise
         finally:
             journal.unbilled.remove(self._so_far)
@@ -62,7 +69,13 @@ class Meter:
 
     def _so_far(self) -> Usage:
         """A run that stops makes its last write before its calls hear of it."""
-        return self._by_size() if self._streamed or self._attempt.sealed else Usage()
+        if self._attempt.sealed:
+            return self._cut_off()
+        return self._by_size() if self._streamed else Usage()
+
+    def _cut_off(self) -> Usage:
+        """A provider charges for a call that it was sent, even before its first word."""
+        return Usage() if self.queued and not any(self._streamed) else self._by_size()
 
     def _by_size(self) -> Usage:
         return self._estimate(text_tokens("".join(self._streamed)))
@@ -85,14 +98,17 @@ class Meter:
 
 
 class BudgetedMeter(Meter):
-    def __init__(self, attempt: Attempt, request: ModelRequest) -> None:
+    """A call that another may depend on ranks above that one. None waits for a lower rank, so no wait is circular."""
+
+    def __init__(self, attempt: Attempt, request: ModelRequest, beside_reply: bool) -> None:
         super().__init__(attempt, request)
         run, self._terms = attempt.run, attempt.queued["budgets"]
         self._accounts = {"run": run.id, "family": run.root, "user": (run.tenant, run.user_id), "tenant": run.tenant}
         self._queue = _queues.setdefault(attempt.worker, [])
         self._admitted, self._over = attempt.worker.loop.create_future(), attempt.worker.loop.create_future()
-        self._stored = Usage()
+        self._rank = run.depth if run.held else 0, _level.get() + beside_reply
         self._refusal: Abort | None = None
+        self.queued = True
         self._streamed.append("")  # so that its input counts before anything has come
 
     async def respond(self) -> Reply:
@@ -107,13 +123,17 @@ class BudgetedMeter(Meter):
                 "Give the model a price=, or budget in tokens.",
                 code="unknown_price",
             )
+        self._longest = int(settings.get("max_tokens") or getattr(model, "max_tokens", REPLY_TOKENS))
+        self._hold(Usage())
         self._queue.append(self)
         try:
             seconds, room = await self._admit()
             if capped := room < self._longest:
-                cap = (int if settings.get("max_tokens") else Allowance)(max(room, _LEAST_REPLY_TOKENS))
-                self._request = replace(self._request, settings={**settings, "max_tokens": cap})
+                self._longest = (int if settings.get("max_tokens") else Allowance)(max(room, _LEAST_REPLY_TOKENS))
+                self._request = replace(self._request, settings={**settings, "max_tokens": self._longest})
+                self._hold(self._stored)
             self._admitted.set_result(None)
+            self.queued = False
             reply = await self._watched(seconds)
         finally:
             self._queue.remove(self)
@@ -126,22 +146,15 @@ class BudgetedMeter(Meter):
             )
         return reply
 
-    @property
-    def _longest(self) -> int:
-        request = self._request
-        return int(request.settings.get("max_tokens") or getattr(request.model, "max_tokens", REPLY_TOKENS))
-
-    def _held(self) -> Usage:
-        """The most that it can add to what the store has of it. Reasoning and arguments show only at its end."""
-        whole = self._estimate(max(self._longest, self._stored.output_tokens))
-        return Usage._make((a or 0) - (b or 0) for a, b in zip(whole, self._stored, strict=True))
+    def _hold(self, stored: Usage) -> None:
+        """Note what the store has of it, and the most that it can add. Reasoning and arguments show only at its end."""
+        whole = self._estimate(max(self._longest, stored.output_tokens))
+        self._stored, self._held = stored, [(a or 0) - (b or 0) for a, b in zip(whole, stored, strict=True)]
 
     def _ahead(self, per: str) -> list["BudgetedMeter"]:
         """The earlier calls that spend from the same account, and that it would wait for."""
-        run, earlier = self._attempt.run, self._queue[: self._queue.index(self)]
-        if run.held:  # such as a guardrail's, which would time out behind the reply that it checks
-            earlier = [other for other in earlier if other._attempt.run.held and other._attempt.run.depth >= run.depth]
-        return [other for other in earlier if other._accounts[per] == self._accounts[per]]
+        account, earlier = self._accounts[per], self._queue[: self._queue.index(self)]
+        return [other for other in earlier if other._accounts[per] == account and other._rank >= self._rank]
 
     async def _admit(self) -> tuple[float, float]:
         """Wait until the call fits beside those ahead of it. Returns the seconds and the output tokens that it has."""
@@ -149,7 +162,8 @@ class BudgetedMeter(Meter):
         token_cost = ((self._estimate(self._longest).cost or 0) - (least.cost or 0)) / self._longest
         while True:
             ahead = [self._ahead(terms["per"]) for terms in self._terms]
-            held = [reduce(Usage.plus, [other._held() for other in calls], least) for calls in ahead]
+            sums = [map(sum, zip(Usage(), *[other._held for other in calls], strict=True)) for calls in ahead]
+            held = [least.plus(Usage._make(each)) for each in sums]
             found = await self._standings()
             refusals = [each.refusal(more) for each, more in zip(found, held, strict=True)]
             rooms = [each.room(more, token_cost) for each, more in zip(found, held, strict=True)]
@@ -171,7 +185,7 @@ class BudgetedMeter(Meter):
                     return seconds, min(rooms)
             finally:
                 unbilled.remove(self._so_far)
-            self._stored = Usage()
+            self._hold(Usage())
             await self._attempt.journal.sync()
             await asyncio.sleep(random.uniform(0, 0.05))
 
@@ -184,7 +198,7 @@ class BudgetedMeter(Meter):
             if not timer.expired():
                 timer.reschedule(0)
 
-        watching = asyncio.create_task(watch())
+        watching, outer = asyncio.create_task(watch()), _level.set(self._rank[1] + 1)
         try:
             async with asyncio.timeout(seconds if seconds < math.inf else None) as timer:
                 return await super().respond()
@@ -194,6 +208,7 @@ class BudgetedMeter(Meter):
             raise
         finally:
             watching.cancel()
+            _level.reset(outer)
             if not self._attempt.sealed:  # before it leaves the queue, so that others see it in one place or the other
                 await self._attempt.journal.sync()
 
@@ -201,7 +216,7 @@ class BudgetedMeter(Meter):
         """Let every worker see what the call has used, and say if that passes a budget."""
         so_far = self._so_far()
         await self._attempt.journal.sync()
-        self._stored = so_far
+        self._hold(so_far)
         return next(filter(None, (each.refusal(Usage()) for each in await self._standings())), None)
 
     async def _standings(self) -> list[Standing]:

@@ -54,7 +54,7 @@ class ModelContext(InputContext):
 
     async def respond(self, request: ModelRequest) -> Reply:
         """Make a model call of the hook's own. It is billed and held to budgets, and passes through no hooks."""
-        return await self._exchange.call(request)
+        return await self._exchange.call(request, beside_reply=self._exchange.replying > 0)
 
     def compact(self, messages: Sequence[Message], *, keep: int = 0) -> None:
         """From now on, give the model `messages` in place of all but the last `keep`. The journal keeps them all."""
@@ -70,6 +70,9 @@ class ModelContext(InputContext):
 
 
 class Exchange:
+    replying = 0
+    """How many calls that came through the hooks are under way."""
+
     def __init__(self, loop: "Loop", instructions: str) -> None:
         self.loop, self._attempt, self._instructions = loop, loop.attempt, instructions
         self.heard = len(loop.transcript.inbox)
@@ -110,16 +113,24 @@ class Exchange:
         if self._called:  # a hook is calling again
             request.on_delta("text.reset", "")
         self._called, self._model = True, request.model if isinstance(request.model, str) else request.model.name
-        reply = await self.call(request)
+        self.replying += 1
+        try:
+            reply = await self.call(request)
+        finally:
+            self.replying -= 1
         self._model = reply.message.model or self._model
         return reply
 
-    def call(self, request: ModelRequest) -> Awaitable[Reply]:
+    def call(self, request: ModelRequest, beside_reply: bool = False) -> Awaitable[Reply]:
         """Billed here, so that a reply which a hook throws away is still paid for."""
         if isinstance(request.model, str):
             request = replace(request, model=models.resolve(request.model))
-        self._meters.append((BudgetedMeter if self._attempt.queued.get("budgets") else Meter)(self._attempt, request))
-        return self._meters[-1].respond()
+        attempt = self._attempt
+        meter = (
+            BudgetedMeter(attempt, request, beside_reply) if attempt.queued.get("budgets") else Meter(attempt, request)
+        )
+        self._meters.append(meter)
+        return meter.respond()
 
     def _judge(self, reply: Reply) -> dict[str, Any]:
         """The data of `model.completed`. Raises if the reply is neither an answer nor a step towards one."""

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from collections import deque
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from time import monotonic
+from types import SimpleNamespace
 from typing import Any
 
 from perdure.core.errors import ModelError, UsageError
@@ -22,6 +23,12 @@ _circuits: dict[tuple[str, str], tuple[int, float]] = {}
 """For each failing provider, its outages in a row and when it may be tried again."""
 _SLEEP_SECONDS = 2
 """A longer wait for a rate cap is left to the run, which can park and free its worker."""
+
+
+@dataclass(slots=True)
+class MeteredRequest(ModelRequest):
+    meter: Any = None
+    """What bills the call. While its `queued` is true, the call has not been sent, and costs nothing if it stops."""
 
 
 class Wrapper:
@@ -87,14 +94,18 @@ class Throttle(Wrapper):
         self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
 
     async def respond(self, request: ModelRequest) -> Reply:
+        meter = getattr(request, "meter", None) or SimpleNamespace()
+        meter.queued = True
         async with self._slot():
             if self.per_minute:
                 while len(self._starts) == self.per_minute and (wait := self._starts[0] + 60 - monotonic()) > 0:
                     if wait > _SLEEP_SECONDS:
+                        meter.queued = False  # a fallback may send it elsewhere
                         message = f"{self.name} is at its cap of {self.per_minute} calls a minute."
                         raise ModelError(message, code="rate_limit", retry_after_seconds=wait)
                     await asyncio.sleep(wait)
                 self._starts.append(monotonic())
+            meter.queued = False
             return await super().respond(request)
 
     def _slot(self) -> asyncio.Semaphore:
