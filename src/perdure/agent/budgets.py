@@ -129,7 +129,7 @@ def standings(tx: Transaction, attempt: Attempt, own: Usage) -> list[Standing]:
         if terms["per"] == "run":
             spent, started = own, _started(attempt)
         elif terms["per"] == "family":
-            spent = rows.family_usage(tx, owner.id)
+            spent = rows.family_usage(tx, owner)
         else:
             whose = {"tenant": run.tenant} | ({"user_id": run.user_id} if terms["per"] == "user" else {})
             # A run that is older than the period must still count its own calls.

@@ -134,7 +134,7 @@ class Context(Generic[Deps]):
         if not (family and run.parent) and not self.attempt.journal.has_children:
             return self.attempt.journal.usage
         await self.attempt.worker.flush(run.root)
-        return await persist(partial(self.attempt.worker.db.read, rows.family_usage, run.root if family else run.id))
+        return await persist(partial(self.attempt.worker.db.read, rows.family_usage, run, whole=family))
 
     # Other runs of the same tenant and user. None of these three is journalled.
 

@@ -123,7 +123,7 @@ class RunInfo:
             datetime.fromtimestamp(run.created_at, UTC),
             datetime.fromtimestamp(run.ended_at, UTC) if run.ended_at else None,
             run.error_code,
-            rows.family_usage(tx, run.id) if run.dependants else run.usage,
+            rows.family_usage(tx, run) if run.dependants else run.usage,
         )
 
 

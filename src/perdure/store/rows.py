@@ -193,5 +193,9 @@ def family_usages(tx: Transaction, run_ids: Sequence[str]) -> dict[str, Usage]:
     return {top: Usage(*totals) for top, *totals in tx.rows(sql, run_ids)} if run_ids else {}
 
 
-def family_usage(tx: Transaction, run_id: str) -> Usage:
-    return family_usages(tx, [run_id]).get(run_id, Usage())
+def family_usage(tx: Transaction, run: RunRow, *, whole: bool = False) -> Usage:
+    """The same for one run, or for the `whole` of its root's family. That needs no recursion, and is quicker."""
+    if run.parent and not whole:
+        return family_usages(tx, [run.id]).get(run.id, Usage())
+    sql = f"SELECT {TOTALS} FROM perdure_runs WHERE id = ? OR (root = ? AND parent IS NOT NULL)"
+    return Usage(*tx.row(sql, (run.root, run.root)))
