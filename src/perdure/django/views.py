@@ -182,20 +182,24 @@ class _Relay:
         self._queue = SimpleQueue[_Piece]()
         self._wake: Callable[[], object] | None = None
         self.pumping = here.spawn(self._pump(frames))
-        self.pumping.add_done_callback(lambda _: self._put(None))
+        self.pumping.add_done_callback(self._end)
 
     async def _pump(self, frames: Frames) -> None:
-        unread = 0
+        unread, soon = 0, asyncio.get_running_loop().call_soon
         async with aclosing(frames):
             async for batch in frames:
-                self._put(chunk := sse(batch))
+                self._queue.put(chunk := sse(batch))
+                soon(self._nudge)  # with those of all other streams, so that the server's thread wakes once
                 if (unread := unread + len(chunk)) > _AHEAD_BYTES:
-                    self._put(caught_up := Future[None]())
+                    self._queue.put(caught_up := Future[None]())
                     await asyncio.wrap_future(caught_up)
                     unread = 0
 
-    def _put(self, piece: _Piece) -> None:
-        self._queue.put(piece)
+    def _end(self, _: object) -> None:
+        self._queue.put(None)
+        self._nudge()
+
+    def _nudge(self) -> None:
         if wake := self._wake:
             self._wake = None
             wake()
