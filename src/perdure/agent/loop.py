@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +20,6 @@ from perdure.core.messages import Message, ToolCall, content_to_json
 from perdure.engine import steps
 from perdure.engine.branch import Raised, current_step
 from perdure.engine.context import Context
-from perdure.engine.journal import persist
 from perdure.engine.threads import invoke
 from perdure.store import reads
 
@@ -41,7 +39,7 @@ class Loop:
 
     def __init__(self, agent: "Agent[Any]", ctx: Context) -> None:
         self.agent, self.hooks, self.attempt = agent, agent.hooks, ctx.attempt
-        self.ctx = ctx
+        self.ctx, self.model = ctx, ctx.attempt.queued.get("model") or agent.model
         self.transcript = Transcript(checked_only=bool(self.hooks.at["before_run"]))
         self.toolbox = agent.toolbox
         self.parallel_calls = asyncio.Semaphore(self.attempt.limits.parallel_calls)
@@ -66,12 +64,11 @@ class Loop:
             for budget in await invoke(hook, self.ctx) or ():
                 budget.apply(self.ctx)
         if (run := attempt.run).conversation and run.turn:
-            read = partial(attempt.worker.db.read, reads.history, run.tenant, run.user_id, run.conversation, run.turn)
-            for event in await persist(read):
+            for event in await attempt.read(reads.history, run.tenant, run.user_id, run.conversation, run.turn):
                 transcript.apply(event)
         while True:
             if models.directory:
-                await models.directory.prepare(attempt.queued.get("model") or self.agent.model)
+                await models.directory.prepare(self.model)
             self.catch_up()
             self._check_bounds()
             if transcript.calls:
@@ -214,7 +211,7 @@ class Loop:
 
     def _result_chars(self) -> int:
         """A quarter of the model's window, at about four characters a token, if that is under the limit."""
-        window = models.context_window(models.resolve(self.attempt.queued.get("model") or self.agent.model))
+        window = models.context_window(models.resolve(self.model))
         return min(self.attempt.limits.tool_result_chars, window or self.attempt.limits.tool_result_chars)
 
     async def _read_result(self, call_id: str, offset: int = 0) -> str:

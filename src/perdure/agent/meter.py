@@ -8,7 +8,6 @@ import math
 import random
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial, reduce
 from itertools import compress
 from weakref import WeakKeyDictionary
 
@@ -18,7 +17,6 @@ from perdure.core.errors import Abort, UsageError
 from perdure.core.model import DeltaType, ModelRequest, Reply
 from perdure.core.usage import Usage
 from perdure.engine.attempt import Attempt
-from perdure.engine.journal import persist
 from perdure.models.prices import BilledError
 from perdure.models.resilience import MeteredRequest
 from perdure.models.tokens import REPLY_TOKENS, Allowance, estimate_tokens, request_tokens, text_tokens
@@ -220,6 +218,4 @@ class BudgetedMeter(Meter):
         return next(filter(None, (each.refusal(Usage()) for each in await self._standings())), None)
 
     async def _standings(self) -> list[Standing]:
-        attempt = self._attempt
-        own = reduce(Usage.plus, [so_far() for so_far in attempt.journal.unbilled], attempt.journal.usage)
-        return await persist(partial(attempt.worker.db.read, standings, attempt, own))
+        return await self._attempt.read(standings, self._attempt, self._attempt.journal.spent())

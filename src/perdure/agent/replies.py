@@ -88,7 +88,7 @@ class Exchange:
         loop, attempt, agent, messages = self.loop, self._attempt, self.loop.agent, self.stored.copy()
         if loop.failures and (last := loop.failures[-1].data["error"])["code"] == "bad_reply":
             messages.append(Message.user(f"Your last reply could not be used: {last['message']} Try again."))
-        model = models.resolve(attempt.queued.get("model") or agent.model)
+        model = models.resolve(loop.model)
         self._model, tools, output = model.name, loop.toolbox.specs, agent.output.spec if agent.output else None
         request = ModelRequest(model, messages, self._instructions, tools, output, agent.settings, attempt.show)
 

@@ -33,7 +33,7 @@ class ScriptContext(Context):
     def __init__(self, loop: "Loop", call: ToolCall, run: Callable[[ToolCall, Tool], Awaitable[None]]) -> None:
         super().__init__(loop.attempt, call.call_id, call.name)
         self._loop, self._run, self._seen = loop, run, Counter[str]()
-        self.model = loop.attempt.queued.get("model") or loop.agent.model
+        self.model = loop.model
         """The agent's, as it was given."""
         started = loop.attempt.journal.find("tool.started", call.call_id)
         assert started

@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from perdure.core import clock
 from perdure.core.errors import LimitExceeded, UsageError
@@ -32,11 +32,13 @@ from perdure.engine.threads import invoke
 from perdure.store import leases, lifecycle
 from perdure.store.claims import SUSPECT_CRASHES, Claim
 from perdure.store.leases import Effect, Receipt
+from perdure.store.transaction import Transaction
 
 if TYPE_CHECKING:
     from perdure.engine.worker import Worker
 
-
+P = ParamSpec("P")
+T = TypeVar("T")
 _LISTED_WAITS = 20
 """Listing a thousand children each time that one of them ends would take quadratic space."""
 
@@ -87,7 +89,7 @@ class Attempt:
             if self.run.signals or self.run.stop:
                 self.hear(Receipt(self.run.signals, self.run.stop))
             if outcome := await self._outcome:
-                await self.journal.release(*outcome)
+                await self.journal.release(outcome)
             if let_go:
                 let_go(outcome is not None)
             if self._observers:
@@ -179,6 +181,10 @@ class Attempt:
     async def commit(self) -> None:
         await self.journal.commit()
         self.check()
+
+    def read(self, op: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
+        """Read from the store, and outlast any outage."""
+        return persist(partial(self.worker.db.read, op, *args, **kwargs))
 
     def show(self, type: str, text: str) -> None:
         """Send live text to readers."""
@@ -337,7 +343,7 @@ class Attempt:
     async def _move_signals(self) -> None:
         while self._signalled and not self.sealed:
             self._signalled = False
-            for number, entry in await persist(partial(self.worker.db.read, lifecycle.signals, self.run.id)):
+            for number, entry in await self.read(lifecycle.signals, self.run.id):
                 self.record(*entry, leases.Joint(lifecycle.drop_signals, (self.run.id, number)))
             await self.journal.commit()  # or the next read would find the same signals
         self._listening = False

@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from perdure.core import clock
@@ -34,9 +33,7 @@ async def enlist(attempt: "Attempt", program: Program | HasProgram | str) -> str
         register(scope.programs, [program])
     if name not in scope.programs and attempt.worker.suppliers:
         await persist(attempt.worker.refresh)
-    if name not in scope.programs and (
-        attempt.run.held or name not in await persist(partial(attempt.worker.db.read, workers.programs))
-    ):
+    if name not in scope.programs and (attempt.run.held or name not in await attempt.read(workers.programs)):
         raise UsageError(f"No worker has the program {name!r}. Add it to the list given to Runtime.")
     return name
 

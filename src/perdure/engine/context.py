@@ -26,7 +26,6 @@ from perdure.core.usage import Usage
 from perdure.engine import relations, steps
 from perdure.engine.branch import Branch, Raised, current, current_step
 from perdure.engine.children import SpawnOptions, child_report, raise_unless_completed, spawn
-from perdure.engine.journal import persist
 from perdure.engine.program import HasProgram, Program, read_output
 from perdure.engine.storage import Storage, storage_of
 from perdure.store import rows
@@ -134,7 +133,7 @@ class Context(Generic[Deps]):
         if not (family and run.parent) and not self.attempt.journal.has_children:
             return self.attempt.journal.usage
         await self.attempt.worker.flush(run.root)
-        return await persist(partial(self.attempt.worker.db.read, rows.family_usage, run, whole=family))
+        return await self.attempt.read(rows.family_usage, run, whole=family)
 
     # Other runs of the same tenant and user. None of these three is journalled.
 

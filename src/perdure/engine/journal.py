@@ -124,6 +124,10 @@ class Journal:
         elif event.type == "child.started":
             self.has_children = True
 
+    def spent(self) -> Usage:
+        """With the calls in flight."""
+        return reduce(Usage.plus, [so_far() for so_far in self.unbilled], self.usage)
+
     def show(self, type: str, text: str) -> None:
         if self.draft is None:
             self.draft, self._sent = Draft(len(self.events), []), {}
@@ -166,7 +170,7 @@ class Journal:
             self._db.run(rows.insert, self._run, self.events[:1])
             self.stored = 1
         effects, self._effects, self._due = self._effects, [], False
-        usage = self._stored_usage if self._refusal else reduce(Usage.plus, [f() for f in self.unbilled], self.usage)
+        usage = self._stored_usage if self._refusal else self.spent()
         return Write(self._run.id, self._run.epoch, self.stored, self.events[self.stored :], usage, effects, release)
 
     async def _write(self) -> None:
@@ -203,13 +207,14 @@ class Journal:
         self._written.set()
         self._written.clear()
 
-    async def release(self, last: Entry | None, wake_at: float | None) -> None:
+    async def release(self, release: Release) -> None:
         """Write what is left and give up the lease."""
         self._releasing = True
         if self._writer:
             await self._writer
         if self._lost:
             return
+        last = release[0]
         if not self.stored and not self._effects and last and last[0] == "run.completed":
             self.record(last[0], {**last[1], "usage": self.usage._asdict()})
             return
@@ -218,7 +223,7 @@ class Journal:
         if self.draft and not (last and last[0] == "run.completed"):  # so that a cancel keeps all that was shown
             whole = self._run.id, self._run.epoch, len(self.events), self.draft
             self._effects.append(partial(drafts.write, drafts=[whole]))
-        receipt = None if self._refusal else await self._send((last, wake_at))
+        receipt = None if self._refusal else await self._send(release)
         if self._refusal:
             receipt = await self._fail()
         if receipt:

@@ -26,7 +26,7 @@ async def _row(attempt: "Attempt", run_id: str) -> RunRow:
     await attempt.commit()  # it may be a child that was only just started
     if not attempt.worker.db.durable:
         await attempt.worker.flush(attempt.run.root)
-    return await persist(partial(attempt.worker.db.read, read))
+    return await attempt.read(read)
 
 
 async def get_run(attempt: "Attempt", run_id: str) -> "Run":
@@ -36,16 +36,13 @@ async def get_run(attempt: "Attempt", run_id: str) -> "Run":
 
 
 async def events(attempt: "Attempt", type: str, run_id: str | None, earlier: bool) -> list[Event]:
-    db = attempt.worker.db
     if run_id is None:
         run, found = attempt.run, [event for event in attempt.journal.events if event.type == type]
     else:
         run = await _row(attempt, run_id)
-        found = await persist(partial(db.read, reads.of_type, run_id, type))
+        found = await attempt.read(reads.of_type, run_id, type)
     if earlier and run.conversation and run.turn:
-        found[:0] = await persist(
-            partial(db.read, reads.history, run.tenant, run.user_id, run.conversation, run.turn, only=type)
-        )
+        found[:0] = await attempt.read(reads.history, run.tenant, run.user_id, run.conversation, run.turn, only=type)
     return found
 
 
@@ -73,7 +70,7 @@ async def turns_since_root(attempt: "Attempt") -> tuple[list[str], str | None]:
         where = "tenant = ? AND user_id = ? AND conversation = ? AND turn >= ? ORDER BY turn"
         return rows.select(tx, where, (root.tenant, root.user_id, root.conversation, root.turn))
 
-    turns = await persist(partial(attempt.worker.db.read, read))
+    turns = await attempt.read(read)
     return [turn.id for turn in turns], next((turn.id for turn in turns if not turn.ended), None)
 
 
