@@ -137,6 +137,19 @@ async def test_a_reply_that_the_database_refuses_fails_its_run(database, fields,
         assert await output(await runtime.submit(agent, "Again.", conversation="c"))
 
 
+async def test_counts_that_fit_a_column_but_not_a_sum_spoil_no_family_and_no_bill(database):
+    child = Agent(model=ScriptedModel(respond=lambda request: replying(Text("Hi"), usage=Usage(2**62, 1))))
+
+    @workflow
+    async def pair(ctx: Context) -> None:
+        await ctx.gather(ctx.call(child, "One"), ctx.call(child, "Two"))
+
+    async with Runtime([pair], database=database, lease_seconds=3600) as runtime:
+        with pytest.raises(RunFailed, match="tokens"):
+            await output(await runtime.submit(pair))
+        assert (await runtime.usage()).input_tokens == 0
+
+
 async def test_a_run_with_no_runtime_fails_too_when_its_work_is_refused():
     def act() -> str:
         return "ok"

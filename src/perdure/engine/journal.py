@@ -13,7 +13,7 @@ from perdure.core import clock
 from perdure.core.errors import StoreError
 from perdure.core.events import ENDINGS, Draft, Entry, Event
 from perdure.core.failures import describe
-from perdure.core.jsontext import plain
+from perdure.core.jsontext import loads
 from perdure.core.usage import Usage
 from perdure.store import drafts, reads, rows
 from perdure.store.claims import Claim
@@ -26,6 +26,8 @@ T = TypeVar("T")
 Release = tuple[Entry | None, float | None]
 """The last event that a holder wants, and when the run should wake."""
 log = logging.getLogger("perdure")
+_MOST_TOKENS = 10**13
+"""For one run. A few larger counts would overflow every sum of their family's and their tenant's usage."""
 
 
 async def persist(operation: Callable[[], Awaitable[T]], give_up: Callable[[], bool] = bool) -> T:
@@ -170,7 +172,9 @@ class Journal:
             self._db.run(rows.insert, self._run, self.events[:1])
             self.stored = 1
         effects, self._effects, self._due = self._effects, [], False
-        usage = self._stored_usage if self._refusal else self.spent()
+        usage = self._stored_usage if self._refusal else self.spent() if self.unbilled else self.usage
+        if max(usage[:-1]) > _MOST_TOKENS:
+            raise OverflowError(f"it has counted more than {_MOST_TOKENS:,} tokens")
         return Write(self._run.id, self._run.epoch, self.stored, self.events[self.stored :], usage, effects, release)
 
     async def _write(self) -> None:
@@ -236,7 +240,7 @@ class Journal:
         """End the run where its readers are. What was refused goes, as in a crash, with its effects and its usage."""
         # In memory, readers have seen events that are not stored yet, and one of those may be the reason.
         seen = self.events[self.stored : self.committed]
-        self.events[self.stored :] = [replace(e, data=plain(json.loads(json.dumps(e.data, default=str)))) for e in seen]
+        self.events[self.stored :] = [replace(e, data=loads(json.dumps(e.data, default=str))) for e in seen]
         self._effects.clear()
         self._drafts.clear()
         message = f"The database refused this run's work ({self._refusal}). Check what its model and hooks return."
