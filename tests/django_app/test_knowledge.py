@@ -24,6 +24,7 @@ async_to_sync(knowledge.add)("a red kettle, 100% steel", source="kept")
 with transaction.atomic():
     async_to_sync(knowledge.add)("a blue kettle", source="undone")
     assert len(async_to_sync(knowledge.search)("kettle")) == 2
+    assert [hit.source for hit in async_to_sync(knowledge.search)("kettle", filter={"source": "kept"})] == ["kept"]
     transaction.set_rollback(True)
 
 model = ScriptedModel(call("search_documents", query="kettle"), "Red.")
