@@ -11,7 +11,7 @@ from perdure.core.usage import Usage
 from perdure.store import lifecycle, rows
 from perdure.store.claims import Claimant
 from perdure.store.rows import Stop
-from perdure.store.transaction import Fence, Transaction, marks, row_marks
+from perdure.store.transaction import Fence, Rows, Transaction, marks
 
 
 class Joint(NamedTuple):
@@ -66,11 +66,13 @@ def renew(tx: Transaction, claimant: Claimant, held: Mapping[str, int]) -> set[s
 
 
 _FENCE = f"""
-WITH w (run, epoch, old, new, progress, {rows.USAGE_COLUMNS}) AS (VALUES {{}})
+WITH w (run, epoch, old, new, progress, {rows.USAGE_COLUMNS}) AS ({{}})
 UPDATE perdure_runs SET seq = w.new, crashes = crashes * (1 - w.progress), alone = alone * (1 - w.progress),
-    {", ".join(f"{name} = w.{name}" for name in Usage._fields[:-1])}, cost = CAST(w.cost AS DOUBLE PRECISION)
+    {", ".join(f"{name} = w.{name}" for name in Usage._fields)}
 FROM w WHERE id = w.run AND perdure_runs.epoch = w.epoch AND seq = w.old AND status = 'running'
 RETURNING id, signals, stop"""
+_FENCE_TYPES = "TEXT", *["INTEGER"] * 4, *["NUMERIC"] * (len(Usage._fields) - 1), "DOUBLE PRECISION"
+_EVENT_TYPES = "TEXT", "INTEGER", "TEXT", "DOUBLE PRECISION", "TEXT"
 
 
 def append(tx: Transaction, writes: Sequence[Write], *, whole: bool = False) -> list[Receipt | None]:
@@ -92,7 +94,7 @@ def fence(writes: Collection[Write]) -> Fence:
         for w in writes
     ]
     events = rows.to_rows(event for write in writes for event in write.events)
-    return Fence(_FENCE.format(row_marks(runs)), [value for run in runs for value in run], rows.EVENTS, events)
+    return Fence(_FENCE, Rows(_FENCE_TYPES, runs), rows.EVENTS, Rows(_EVENT_TYPES, events))
 
 
 def _append(tx: Transaction, writes: Collection[Write], whole: bool) -> dict[str, Receipt]:

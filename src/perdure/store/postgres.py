@@ -10,9 +10,11 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
-from itertools import chain, count
+from functools import cache, lru_cache
+from itertools import count
 from typing import Any, TypeVar
+
+from pydantic_core import to_json
 
 from perdure.core.errors import StoreError, UsageError, missing_extra
 from perdure.core.failures import mask_secrets
@@ -24,7 +26,6 @@ from perdure.store.transaction import (
     Routine,
     Transaction,
     marks,
-    row_marks,
 )
 
 try:
@@ -44,8 +45,8 @@ _WARY_SECONDS = 600
 """How long `rare_row` waits for its answer once it has found a row, since each surprise is in the server's log."""
 _CLOCK_SECONDS = 2
 _LOCK_MILLISECONDS = 200
-PREPARED_VALUES, _PREPARED_STATEMENTS = 50, 200
-"""Enough for one run's few events. A large batch spreads its planning over many runs anyway."""
+_PREPARED_VALUES, _PREPARED_STATEMENTS = 50, 200
+"""Enough for one run's row. A large batch spreads its planning over many runs anyway."""
 _TYPES = {int: 20, float: 701}
 """The server's numbers for bigint and double precision. It infers the others."""
 _DEFAULTS = {
@@ -82,24 +83,29 @@ def session_settings(lease_seconds: float) -> tuple[str, ...]:
     )
 
 
-def in_one(fence: Fence) -> tuple[str, list[Any]]:
-    """As one statement, so that a worker which freezes in the middle of it holds no lock."""
-    sql, parameters, into, rows = fence
-    if rows:
-        sql = f"""WITH passed AS ({sql}), added AS (
-                      INSERT INTO {into} SELECT * FROM (VALUES {row_marks(rows)}) new
-                      WHERE column1 IN (SELECT id FROM passed))
-                  SELECT * FROM passed"""
-    return sql, [*parameters, *chain.from_iterable(rows)]
+def in_one(fence: Fence) -> tuple[Routine, list[str]]:
+    """As one statement, so that a worker which freezes in the middle of it holds no lock.
+
+    Its rows go as JSON, so it is the same for any number of them. Spelt out, they cost more to plan than to store.
+    """
+    update, given, into, new = fence
+    sql = f"""WITH passed AS ({update.format(_from_json(given.types))}), added AS (
+                  INSERT INTO {into} SELECT * FROM ({_from_json(new.types)}) new (id)
+                  WHERE id IN (SELECT id FROM passed))
+              SELECT * FROM passed"""
+    return Routine(sql), [to_json(rows.values, inf_nan_mode="strings").decode() for rows in (given, new)]
+
+
+@cache
+def _from_json(types: tuple[str, ...]) -> str:
+    columns = ", ".join(f"CAST(item ->> {index} AS {type})" for index, type in enumerate(types))
+    # The planner takes an array for ten rows, and so uses an index. The bare function it would take for a hundred.
+    return f"SELECT {columns} FROM unnest(ARRAY(SELECT jsonb_array_elements(?))) item"
 
 
 def numbered(sql: str) -> bytes:
     numbers = count(1)
     return re.sub(r"\?", lambda _: f"${next(numbers)}", sql).encode()
-
-
-def types_of(values: Sequence[Any]) -> tuple[int, ...]:
-    return tuple([_TYPES.get(type(value), 0) for value in values])
 
 
 def rows_of(result: Any, transformer: Any) -> list[Any]:
@@ -133,9 +139,9 @@ class _Transaction(PostgresTransaction):
         self._unsent.append(b"".join(joined))
 
     def _prepare(self, sql: str, parameters: Sequence[Any]) -> str | None:
-        if not self._server.direct or len(parameters) > PREPARED_VALUES:
+        if not self._server.direct or len(parameters) > _PREPARED_VALUES:
             return None
-        prepared, types = self._server.prepared, types_of(parameters)
+        prepared, types = self._server.prepared, tuple([_TYPES.get(type(value), 0) for value in parameters])
         if (sql, types) not in prepared and len(prepared) < _PREPARED_STATEMENTS:
             name = f"perdure_{len(prepared)}"
             self._read(self.cursor.prepare(name.encode(), numbered(sql), types))
@@ -177,8 +183,7 @@ class _Transaction(PostgresTransaction):
         return None
 
     def fence(self, fence: Fence, *, whole: bool) -> list[Any]:
-        sql, values = in_one(fence)
-        self.run(Routine(sql), values)
+        self.run(*in_one(fence))
         return self._send(last=whole)
 
 

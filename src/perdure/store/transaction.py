@@ -21,13 +21,18 @@ class Bulky(str):
     """A query for large binary values, which PostgreSQL would otherwise spell out in hexadecimal."""
 
 
+class Rows(NamedTuple):
+    types: tuple[str, ...]
+    values: Sequence[Sequence[Any]]
+
+
 class Fence(NamedTuple):
-    """An UPDATE, and rows to insert only where their first value is an `id` that it returns."""
+    """An UPDATE that reads `given` at its `{}`, and `new` rows to insert if it returns their first value as an `id`."""
 
     update: str
-    parameters: Sequence[Any]
+    given: Rows
     into: str
-    rows: Sequence[Sequence[Any]]
+    new: Rows
 
 
 @dataclass(slots=True)
@@ -102,9 +107,10 @@ class Transaction:
 
     def fence(self, fence: Fence, *, whole: bool) -> list[Any]:
         """Return what its UPDATE did. With `whole`, nothing else has to commit together with this."""
-        passed = self.rows(fence.update, fence.parameters)
+        given = fence.given.values
+        passed = self.rows(fence.update.format(f"VALUES {row_marks(given)}"), [value for row in given for value in row])
         ids = {row[0] for row in passed}
-        self.insert(fence.into, [row for row in fence.rows if row[0] in ids])
+        self.insert(fence.into, [row for row in fence.new.values if row[0] in ids])
         return passed
 
 
