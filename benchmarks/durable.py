@@ -1,6 +1,8 @@
 """One framework's durable runs on an empty PostgreSQL database. `postgres.py` starts this:
 
-durable.py FRAMEWORK DATABASE_URL SECONDS
+    durable.py FRAMEWORK DATABASE_URL
+
+Each line of its input names a measure and its arguments, in JSON. It answers with a line of figures.
 """
 
 import asyncio
@@ -132,19 +134,19 @@ async def stored_kilobytes(run, server, rounds, runs):
     result, before = "".join(random.Random(1).choices(string.ascii_letters + " ", k=2048)), size()
     for _ in range(runs):
         await checked(run, rounds=rounds)
-    return float(size() - before) / runs / 1000
+    result = "value"
+    return [float(size() - before) / runs / 1000]
 
 
-async def main(framework, database, seconds):
+async def main(framework, database):
     with psycopg.connect(database, autocommit=True) as server:
         async with globals()[framework](database) as run:
-            one, many = [await throughput(run, server, at_once, seconds) for at_once in (1, 50)]
-            slow = await throughput(run, server, 200, seconds, delay=200)
-            stored = [await stored_kilobytes(run, server, *size) for size in ((5, 40), (50, 5))]
-            print(json.dumps([one[0], many[0], slow[0], one[1], many[1], one[2], many[2], *stored]), flush=True)
+            while line := await asyncio.to_thread(sys.stdin.readline):
+                measure, *arguments = json.loads(line)
+                print(json.dumps(await globals()[measure](run, server, *arguments)), flush=True)
             os._exit(0)  # shutting down is not measured, and some peers take long over it
 
 
 if __name__ == "__main__":
     collect_less_often()  # with uvloop, that is how `perdure worker` runs, so every framework gets both
-    uvloop.run(main(sys.argv[1], sys.argv[2], float(sys.argv[3])))
+    uvloop.run(main(*sys.argv[1:]))

@@ -2,25 +2,23 @@
 
 import argparse
 import json
+import math
 import subprocess
 import sys
+from collections import defaultdict
+from contextlib import ExitStack
+from statistics import median
+from subprocess import PIPE
 
-from run import HERE, PYTHON, enter_environment, number, print_table, provider
+from run import HERE, PYTHON, enter_environment, number, paired, print_table, provider
 
 sys.path.append(str(HERE.parent))
 
 FRAMEWORKS = ["perdure", "dbos", "langgraph"]
-DURABLE = [
-    ("runs a second, one at a time", max),
-    ("runs a second, 50 at once", max),
-    ("runs a second, 200 at once on a 200 ms model", max),
-    ("client CPU ms a run, one at a time", min),
-    ("client CPU ms a run, 50 at once", min),
-    ("commits a run, one at a time", min),
-    ("commits a run, 50 at once", min),
-    ("kB stored for 5 rounds of 2 kB", min),
-    ("kB stored for 50 rounds of 2 kB", min),
-]
+LOADS = {"one at a time": (1, 0.5), "50 at once": (50, 2), "200 at once on a 200 ms model": (200, 4, 200)}
+"""The arguments of `durable.throughput`: runs at once, the seconds of one turn, and the model's milliseconds."""
+THROUGHPUT = "runs a second", "worker CPU ms a run", "commits a run"
+STORED = {"5 rounds of 2 kB": (5, 40), "50 rounds of 2 kB": (50, 5)}
 SCALE = [
     "submit to start on an idle worker in another process, median ms",
     "that worker's idle CPU, % of a core",
@@ -33,25 +31,33 @@ SCALE = [
 ]
 
 
-def figures(environment, script, *arguments):
-    print(script, arguments[0] if script == "durable.py" else "", file=sys.stderr)
-    output = subprocess.check_output([PYTHON, HERE / script, *arguments], env=environment, text=True)
-    return json.loads(output.splitlines()[-1])
-
-
 def compare(server, environment, options):
-    samples = {name: [] for name in options.frameworks}
-    for name in options.frameworks * options.repeat:  # they take turns
-        database = server.create_database()
-        samples[name].append(figures(environment, "durable.py", name, database, str(options.seconds)))
-        server.drop_database(database)
-    table = [["", *samples, "vs dbos"]]
-    for index, (label, best) in enumerate(DURABLE):
-        row = {name: best(sample[index] for sample in found) for name, found in samples.items()}
-        ratio = row["perdure"] / row["dbos"] if {"perdure", "dbos"} <= row.keys() else None
-        table.append(
-            [label, *map(number, row.values()), f"{ratio if best is max else 1 / ratio:.2f}x" if ratio else ""]
-        )
+    def start(name):
+        command = [PYTHON, HERE / "durable.py", name, server.create_database()]
+        return stack.enter_context(subprocess.Popen(command, env=environment, stdin=PIPE, stdout=PIPE, text=True))
+
+    def turn(*request):
+        """Each figure of a measure, for each framework."""
+        for name, process in processes.items():
+            print(json.dumps(request), file=process.stdin, flush=True)
+            answers[name] = json.loads(process.stdout.readline() or sys.exit(f"{name} failed."))
+        return [dict(zip(answers, figures, strict=True)) for figures in zip(*answers.values(), strict=True)]
+
+    rows, answers = defaultdict(list), {}
+    for _ in range(options.repeat):
+        with ExitStack() as stack:
+            processes = {name: start(name) for name in options.frameworks}
+            for load, arguments in LOADS.items():
+                for _ in range(math.ceil(options.seconds / arguments[1])):
+                    for what, figures in zip(THROUGHPUT, turn("throughput", *arguments), strict=True):
+                        rows[what, load].append(figures)
+            for size, arguments in STORED.items():
+                rows["kB stored", size] += turn("stored_kilobytes", *arguments)
+    table = [["", *options.frameworks, "vs dbos"]]
+    for (what, load), turns in sorted(rows.items(), key=lambda row: row[0][0], reverse=True):
+        pair = ("perdure", "dbos") if what == THROUGHPUT[0] else ("dbos", "perdure")
+        ratio = paired(turns, *pair) if set(pair) <= set(options.frameworks) else ""
+        table.append([f"{what}, {load}", *(number(median(t[name] for t in turns)) for name in turns[0]), ratio])
     print_table(table)
 
 
@@ -60,7 +66,7 @@ def main():
     parser.add_argument("parts", nargs="*", help="compare, scale or both (default: both)")
     parser.add_argument("-f", "--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS)
     parser.add_argument("-r", "--repeat", type=int, default=3, help="processes for each framework (default: 3)")
-    parser.add_argument("-s", "--seconds", type=float, default=4, help="for each figure (default: 4)")
+    parser.add_argument("-s", "--seconds", type=float, default=6, help="for each load, in turns (default: 6)")
     options = parser.parse_args()
     enter_environment()
     from tests.services import Postgres
@@ -69,7 +75,8 @@ def main():
         if "compare" in options.parts or not options.parts:
             compare(server, environment, options)
         if "scale" in options.parts or not options.parts:
-            found = figures(environment, "scale.py", *(server.create_database() for _ in range(3)))
+            command = [PYTHON, HERE / "scale.py", *(server.create_database() for _ in range(3))]
+            found = json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
             print_table([["", "perdure"], *([label, number(value)] for label, value in zip(SCALE, found, strict=True))])
 
 

@@ -15,7 +15,7 @@ import venv
 from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
@@ -157,6 +157,15 @@ def report(options, samples):
     python = subprocess.check_output([PYTHON, "--version"], text=True).strip()
     print(f"\n{python}, {platform.system()} {platform.machine()}, {os.cpu_count()} cores.")
     print("Less is better. A ratio is a peer's figure over Perdure's; 'best' is the best peer in that row.")
+
+
+def paired(turns, over, under):
+    """The median ratio of two figures that were taken one after the other, and its quartiles.
+
+    A shared machine's speed drifts by more than the margins at stake, and this way the drift falls on both.
+    """
+    low, middle, high = quantiles([turn[over] / turn[under] for turn in turns] * 2, method="inclusive")
+    return f"{middle:.2f}x ({low:.2f} to {high:.2f})"
 
 
 def print_table(table):

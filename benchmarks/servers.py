@@ -5,6 +5,7 @@ servers.py FRAMEWORK PORT DATABASE_URL
 
 import asyncio
 import importlib
+import json
 import os
 import subprocess
 import sys
@@ -64,6 +65,24 @@ async def django(database):
     return application
 
 
+async def django_alone(database):
+    """The same project, where a view of its own streams the answer at once, with no agent behind it."""
+    from django.http import StreamingHttpResponse
+    from django.urls import get_resolver, path
+    from django.views.decorators.csrf import csrf_exempt
+
+    async def events():
+        yield f"data: {json.dumps({'text': ' '.join(f't{i}' for i in range(20))})}\n\n"
+
+    @csrf_exempt
+    async def view(request):
+        return StreamingHttpResponse(events(), content_type="text/event-stream")
+
+    application = await django(database)
+    get_resolver().url_patterns.insert(0, path("runs", view))
+    return application
+
+
 async def agno(database):
     """AgentOS, with no database and no authentication."""
     from agno.os import AgentOS
@@ -75,8 +94,6 @@ async def agno(database):
 
 async def pydantic_ai(database):
     """A FastAPI route that streams the answer's text, with no database and no authentication."""
-    import json
-
     from fastapi import FastAPI
     from fastapi.responses import StreamingResponse
 
@@ -96,10 +113,14 @@ async def pydantic_ai(database):
 
 async def main(framework, port, database):
     app = await globals()[framework](database)
-    await uvicorn.Server(uvicorn.Config(app, port=int(port), log_level="error", access_log=False, backlog=8192)).serve()
+    options = {"log_level": "error", "access_log": False, "backlog": 8192, "timeout_keep_alive": 75}
+    await uvicorn.Server(uvicorn.Config(app, port=int(port), **options)).serve()
 
 
 if __name__ == "__main__":
     import uvloop
 
+    from perdure.core.collector import collect_less_often
+
+    collect_less_often()  # as `perdure serve` does, so every framework gets it
     uvloop.run(main(*sys.argv[1:]))

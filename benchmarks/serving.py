@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import math
 import resource
 import secrets
 import socket
@@ -13,7 +14,7 @@ import time
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from statistics import median
 
-from run import HERE, enter_environment, number, print_table, provider
+from run import HERE, enter_environment, number, paired, print_table, provider
 
 if __name__ == "__main__":
     enter_environment()
@@ -23,13 +24,13 @@ import jwt
 import psutil
 from aiohttp import web
 
-SECRET, AT_ONCE, STREAMS = secrets.token_hex(), 50, 5_000
+SECRET, AT_ONCE, STREAMS, TURN_SECONDS = secrets.token_hex(), 50, 5_000, 2
 PROMPT, ANSWER = "rounds=5 tokens=20", [f"t{i}" for i in range(20)]
 OURS = "perdure", "django"
 TEXT_OF = {
     **dict.fromkeys(OURS, lambda event: event["data"]["text"] if event["type"] == "text.delta" else ""),
     "agno": lambda event: (event["event"] == "RunContent" and event.get("content")) or "",
-    "pydantic_ai": lambda event: event["text"],
+    **dict.fromkeys(["pydantic_ai", "django_alone"], lambda event: event["text"]),
 }
 
 
@@ -76,23 +77,32 @@ async def texts(http, framework, prompt, headers):
                 yield text
 
 
-async def throughput(framework, environment, seconds):
+async def throughput(framework, http, process, seconds):
     """Streamed runs a second, and the server's CPU milliseconds for each."""
-    async with server(framework, environment) as (http, process):
 
-        async def client(user, until):
-            done, headers = 0, headers_of(user)
-            while not done or time.perf_counter() < until:
-                answer = "".join([text async for text in texts(http, framework, PROMPT, headers)])
-                if answer.split() != ANSWER:
-                    raise AssertionError(f"{framework} answered {answer!r}")
-                done += 1
-            return done
+    async def client(user):
+        done, headers = 0, headers_of(user)
+        while not done or time.perf_counter() < began + seconds:
+            answer = "".join([text async for text in texts(http, framework, PROMPT, headers)])
+            if answer.split() != ANSWER:
+                raise AssertionError(f"{framework} answered {answer!r}")
+            done += 1
+        return done
 
-        await asyncio.gather(*(client(user, 0) for user in range(AT_ONCE)))
-        began, cpu = time.perf_counter(), sum(process.cpu_times()[:2])
-        done = sum(await asyncio.gather(*(client(user, began + seconds) for user in range(AT_ONCE))))
-        return done / (time.perf_counter() - began), (sum(process.cpu_times()[:2]) - cpu) / done * 1000
+    began, cpu = time.perf_counter(), sum(process.cpu_times()[:2])
+    done = sum(await asyncio.gather(*map(client, range(AT_ONCE))))
+    return done / (time.perf_counter() - began), (sum(process.cpu_times()[:2]) - cpu) / done * 1000
+
+
+async def take_turns(environment, seconds, rates, costs):
+    async with AsyncExitStack() as stack:
+        servers = {name: await stack.enter_async_context(server(name, environment)) for name in TEXT_OF}
+        for name, parts in servers.items():
+            await throughput(name, *parts, 0)
+        for _ in range(math.ceil(seconds / TURN_SECONDS)):
+            turn = {name: await throughput(name, *parts, TURN_SECONDS) for name, parts in servers.items()}
+            rates.append({name: rate for name, (rate, _) in turn.items()})
+            costs.append({name: cost for name, (_, cost) in turn.items()})
 
 
 async def token_delay(environment):
@@ -148,30 +158,22 @@ async def stream_kilobytes(environment):
 async def main(options):
     resource.setrlimit(resource.RLIMIT_NOFILE, (2 * STREAMS, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     with provider() as environment:
-        samples = {framework: [] for framework in TEXT_OF}
-        for framework in [*samples] * options.repeat:  # they take turns
-            samples[framework].append(await throughput(framework, environment, options.seconds))
-        rates = [max(rate for rate, _ in found) for found in samples.values()]
-        costs = [min(cost for _, cost in found) for found in samples.values()]
-        alone = ["-"] * len(samples)
-        print_table(
-            [
-                ["", *samples, "vs best peer"],
-                [
-                    f"streamed runs a second, {AT_ONCE} at once",
-                    *map(number, rates),
-                    f"{rates[0] / max(rates[2:]):.2f}x",
-                ],
-                ["server CPU ms a run", *map(number, costs), f"{min(costs[2:]) / costs[0]:.2f}x"],
-                [f"provider to client, {AT_ONCE} streams, median ms", number(await token_delay(environment)), *alone],
-                [f"kB for each of {STREAMS:,} open streams", number(await stream_kilobytes(environment)), *alone],
-            ]
-        )
-        print(f"\nDjango serves {rates[1] / rates[0]:.0%} of the standalone server's runs a second (target: 70%).")
+        rates, costs = [], []
+        for _ in range(options.repeat):
+            await take_turns(environment, options.seconds, rates, costs)
+        rows = {f"streamed runs a second, {AT_ONCE} at once": rates, "server CPU ms a run": costs}
+        cells = [[row, *(number(median(turn[name] for turn in rows[row])) for name in TEXT_OF)] for row in rows]
+        print_table([["", *TEXT_OF], *cells])
+        print()
+        for peer in "agno", "pydantic_ai":
+            print(f"Runs a second against {peer}: {paired(rates, 'perdure', peer)}; the target is 2x.")
+        print(f"Django against the standalone server: {paired(rates, 'django', 'perdure')}; the target is 0.7x.")
+        print(f"Provider to client, {AT_ONCE} streams: {number(await token_delay(environment))} ms (median).")
+        print(f"Each of {STREAMS:,} open streams: {number(await stream_kilobytes(environment))} kB.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-r", "--repeat", type=int, default=3, help="servers for each framework (default: 3)")
-    parser.add_argument("-s", "--seconds", type=float, default=5, help="for each (default: 5)")
+    parser.add_argument("-s", "--seconds", type=float, default=6, help="for each, in turns (default: 6)")
     asyncio.run(main(parser.parse_args()))
