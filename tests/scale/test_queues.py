@@ -1,6 +1,7 @@
 """Who goes next, how many go at once, and what is tried again, with several runtimes on one database."""
 
 import asyncio
+import random
 from collections import Counter
 from datetime import timedelta
 
@@ -68,11 +69,11 @@ async def test_a_tenants_runs_go_by_age_whatever_their_programs_and_queues(share
     assert order == list(range(18))
 
 
-def work_of_a_claim(tx, claimant):
-    """SQLite's instructions, or the rows and index entries that PostgreSQL read."""
+def work_of_a_claim(tx, claimant, **limits):
+    """SQLite's instructions in fours, or the rows and index entries that PostgreSQL read."""
     steps, read = [], "SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relname ~ '^perdure_runs'"
-    before = tx.row(read)[0] if tx.postgres else tx.cursor.connection.set_progress_handler(lambda: steps.append(1), 1)
-    (claim,) = claims.claim(tx, claimant, 1, Limits())
+    before = tx.row(read)[0] if tx.postgres else tx.cursor.connection.set_progress_handler(lambda: steps.append(1), 4)
+    (claim,) = claims.claim(tx, claimant, 1, Limits(**limits))
     assert (claim.run.program, claim.run.queue) == ("mine", "default")
     return tx.row(read)[0] - before if tx.postgres else len(steps)
 
@@ -89,6 +90,38 @@ async def test_a_claim_does_not_read_the_ready_runs_of_other_programs_and_queues
         assert (
             0 < await runtime.write(work_of_a_claim, claims.Claimant("w", 60, ["mine", "paused"], ["default"])) < 2000
         )
+
+
+async def test_a_claim_does_not_read_the_backlog_of_a_tenant_at_its_cap(shared_database):
+    tenants, claimant = ["big"] * 5000 + ["small"], claims.Claimant("w", 60)
+    ready = [rows.RunRow(f"r{n}", "mine", f"r{n}", 1, tenant, ready_at=n + 1) for n, tenant in enumerate(tenants)]
+    async with Runtime(database=shared_database, concurrency=0) as runtime:
+        await runtime.write(rows.insert_all, [(run, []) for run in ready])
+        await runtime.write(claims.claim, claimant, 1, Limits())
+        await runtime.write(lambda tx: tx.postgres and tx.run("ANALYZE perdure_runs"))
+        assert 0 < await runtime.write(lambda tx: work_of_a_claim(tx, claimant, runs_per_tenant=1)) < 2000
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_each_claim_takes_the_run_whose_turn_it_is_within_the_caps(shared_database, seed):
+    pick, claimant, served, running = (
+        random.Random(seed).choice,
+        claims.Claimant("w", 60),
+        list(claims.NOBODY),
+        Counter(),
+    )
+    ready = [rows.RunRow(f"r{n}", pick("pq"), f"r{n}", 1, pick(["", *"abcdef"]), ready_at=n + 1) for n in range(60)]
+    for run in ready:
+        run.priority, run.queue = pick([0, 2, 2, 3]), pick("xy")
+    async with Runtime(database=shared_database, concurrency=0) as runtime:
+        await runtime.write(rows.insert_all, [(run, []) for run in ready])
+        while free := [run for run in ready if not run.tenant or running[run.tenant] < 3]:
+            due = min(free, key=lambda r: (r.priority, r.tenant <= served[r.priority], r.tenant, r.ready_at))
+            (claim,) = await runtime.write(claims.claim, claimant, 1, Limits(runs_per_tenant=3), served)
+            assert claim.run.id == due.id
+            ready.remove(due)
+            served[due.priority], running[due.tenant] = due.tenant, running[due.tenant] + 1
+        assert await runtime.write(claims.claim, claimant, 1, Limits(runs_per_tenant=3), served) == []
 
 
 @pytest.mark.parametrize("concurrency", [1, 16])

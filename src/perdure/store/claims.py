@@ -67,7 +67,7 @@ class Claimant:
 
 
 class Head(NamedTuple):
-    """Whose turn it is in a lane."""
+    """A tenant that is next in a lane, at one priority, in this round or the next."""
 
     priority: int
     next_round: bool
@@ -80,9 +80,11 @@ class Head(NamedTuple):
 # SQLite would read through each lane if this had no priority past the last, or compared a queue with a bare column.
 _NEXT = """FROM perdure_runs WHERE ready_at IS NOT NULL AND (program, queue, priority) > (l.program, l.queue || '', 99)
            ORDER BY program, queue LIMIT 1"""
-_IN_LANE = "FROM ready WHERE program = l.program AND queue = l.queue"
-_TENANT = f"SELECT tenant {_IN_LANE} AND priority = l.priority"
-_LAST = f"CASE l.priority {' '.join(f'WHEN {priority} THEN ?' for priority in range(len(PRIORITIES)))} END"
+_IN_LANE = "FROM ready WHERE program = l.program AND queue = l.queue AND priority = l.priority"
+# By `ready_at` too, or PostgreSQL may look for the tenant along an index of owners, through all their runs.
+_FOREMOST, _FOLLOWING = (
+    f"SELECT tenant {_IN_LANE} {after} ORDER BY tenant, ready_at LIMIT 1" for after in ("", "AND tenant > l.tenant")
+)
 NOBODY = ("",) * len(PRIORITIES)
 """The tenant that was served last at each priority, before any was."""
 # It is the database that sorts, since its order of tenants need not be Python's.
@@ -91,26 +93,29 @@ WITH RECURSIVE ready AS NOT MATERIALIZED (SELECT program, queue, priority, tenan
 ), lanes (program, queue) AS (
     SELECT CAST('' AS TEXT), CAST('' AS TEXT)
     UNION ALL SELECT (SELECT program {_NEXT}), (SELECT queue {_NEXT}) FROM lanes l WHERE program IS NOT NULL
-), ranked AS MATERIALIZED (
-    SELECT program, queue, (SELECT priority {_IN_LANE} ORDER BY priority LIMIT 1) AS priority
-    FROM lanes l WHERE program > '' AND NOT {HELD_BACK}
-), turns AS MATERIALIZED (
-    SELECT program, queue, priority, ({_TENANT} AND tenant > {_LAST} ORDER BY tenant LIMIT 1) AS following,
-        ({_TENANT} ORDER BY tenant LIMIT 1) AS foremost FROM ranked l WHERE priority IS NOT NULL
+), served (priority, tenant) AS (VALUES {", ".join(f"({priority}, ?)" for priority in range(len(PRIORITIES)))}
+), starts AS MATERIALIZED (SELECT * FROM lanes, served WHERE program > '' AND NOT {HELD_BACK}
+), turns (program, queue, priority, next_round, tenant) AS (
+    SELECT program, queue, priority, FALSE, ({_FOLLOWING}) FROM starts l
+    UNION ALL SELECT program, queue, priority, TRUE, ({_FOREMOST}) FROM starts l
+    UNION ALL SELECT program, queue, priority, next_round, ({_FOLLOWING}) FROM turns l WHERE tenant IN {{}}
 )
-SELECT (SELECT source FROM perdure_programs WHERE name = l.program), priority, following IS NULL,
-    coalesce(following, foremost), (
-        SELECT ready_at {_IN_LANE} AND priority = l.priority AND tenant = coalesce(following, foremost)
-        ORDER BY ready_at LIMIT 1), program, queue
-FROM turns l ORDER BY 2, 3, 4, 5"""
+SELECT (SELECT source FROM perdure_programs WHERE name = l.program), priority, next_round, tenant,
+    (SELECT ready_at {_IN_LANE} AND tenant = l.tenant ORDER BY ready_at LIMIT 1), program, queue
+FROM turns l WHERE tenant IS NOT NULL ORDER BY 2, 3, 4, 5"""
 
 
 def heads(tx: Transaction, claimant: Claimant, served: Sequence[str] = NOBODY, **excluded: list[Any]) -> list[Head]:
-    """Of the lanes that a worker serves, in order. It passes over rows whose columns have `excluded` values."""
-    capped = excluded.pop("program", [])
+    """Of the lanes that a worker serves, in order. It passes over rows whose columns have `excluded` values.
+
+    An excluded tenant costs one step along the index, whatever its backlog.
+    """
+    programs, tenants = ({name for (name,) in excluded.pop(column, ())} for column in ("program", "tenant"))
     ready, values = claimant.ready(excluded)
-    found = [(row[0], Head(*row[1:])) for row in tx.rows(Routine(_HEADS.format(ready)), (*values, *served))]
-    return [h for source, h in found if claimant.serves(h.program, h.queue, source) and (h.program,) not in capped]
+    sql = Routine(_HEADS.format(ready, marks(tenants)))
+    found = [(row[0], Head(*row[1:])) for row in tx.rows(sql, (*values, *served, *tenants))]
+    free = [(source, head) for source, head in found if head.program not in programs and head.tenant not in tenants]
+    return [head for source, head in free if claimant.serves(head.program, head.queue, source)]
 
 
 _age = attrgetter("ready_at", "id")
