@@ -25,6 +25,8 @@ Per = Literal["family", "run", "user", "tenant"]
 _MANY_CALLS = 1_000
 _sums: WeakKeyDictionary[object, tuple[float, dict[Hashable, Usage]]] = WeakKeyDictionary()
 """For each database: this minute, and what each owner with many calls had spent before it."""
+_seen: WeakKeyDictionary[Transaction, dict[Hashable, Usage]] = WeakKeyDictionary()
+"""The sums of each snapshot. Calls that ask together share one, so a wide fan-out does not add itself up for each."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -120,7 +122,7 @@ def out_of_time() -> Abort:
 
 def standings(tx: Transaction, attempt: Attempt, own: Usage) -> list[Standing]:
     """Of each budget that binds a run, which has spent `own`."""
-    run, found = attempt.run, []
+    run, found, seen = attempt.run, [], _seen.setdefault(tx, {})
     for terms in attempt.queued["budgets"]:
         owner = run
         while owner.parent and owner.depth > terms["depth"]:
@@ -129,12 +131,13 @@ def standings(tx: Transaction, attempt: Attempt, own: Usage) -> list[Standing]:
         if terms["per"] == "run":
             spent, started = own, _started(attempt)
         elif terms["per"] == "family":
-            spent = rows.family_usage(tx, owner)
+            spent = seen[owner.id] = seen.get(owner.id) or rows.family_usage(tx, owner)
         else:
             whose = {"tenant": run.tenant} | ({"user_id": run.user_id} if terms["per"] == "user" else {})
             # A run that is older than the period must still count its own calls.
             since = min(clock.now() - terms["period"], owner.created_at) if terms["period"] else 0
-            spent = _spent_by(tx, attempt.worker.db, whose, since)
+            key = *whose.values(), terms["period"], owner.id
+            spent = seen[key] = seen.get(key) or _spent_by(tx, attempt.worker.db, whose, since)
         found.append(Standing(terms, spent, started))
     return found
 
