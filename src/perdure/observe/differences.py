@@ -111,7 +111,8 @@ def between(
 ) -> Iterator[Difference]:
     old, new, end = _facts(recorded, live), _facts(today, live), recorded[-1]
     # What stopped it from outside will not happen again, so only the part before that counts.
-    cut_short = end.type == "run.cancelled" or end.data.get("error", {}).get("code") in ("deadline", "crash_loop")
+    code = end.data.get("error", {}).get("code")
+    cut_short = end.type == "run.cancelled" or code in ("deadline", "crash_loop", "not_stored")
     shared = recorded[0]
     for key, fact in new.items():
         if key in old:
