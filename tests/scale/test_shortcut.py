@@ -1,12 +1,19 @@
 """The appends that a quiet process sends to PostgreSQL from its event loop."""
 
 import asyncio
+import os
+import select
+from contextlib import closing
 
+import psycopg
 import pytest
+import uvloop
 
-from perdure import Context, Runtime, workflow
+from perdure import Context, Runtime, Usage, workflow
 from perdure.store import database, leases, shortcut
-from tests.world import check_journal, data_of, until
+from perdure.store.line import Line
+from tests.services import PgBouncer
+from tests.world import PATIENCE_SECONDS, check_journal, data_of, until
 
 STEPS = 12
 OURS = "FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'perdure'"
@@ -14,12 +21,15 @@ OURS = "FROM pg_stat_activity WHERE datname = current_database() AND application
 
 @pytest.fixture
 def receipts(monkeypatch):
-    """What the shortcut answered, for each write that it was given."""
+    """What the shortcut answered, for each write that it was given. Here a write waits for it to connect."""
     seen, append = [], shortcut.Shortcut.append
 
     async def noting(self, write):
-        seen.append(await append(self, write))
-        return seen[-1]
+        if not (receipt := await append(self, write)) and not self._connecting.done():
+            await self._connecting
+            receipt = await append(self, write)
+        seen.append(receipt)
+        return receipt
 
     monkeypatch.setattr(shortcut.Shortcut, "append", noting)
     monkeypatch.setattr(shortcut, "_RECONNECT_SECONDS", 0)
@@ -124,3 +134,45 @@ async def test_a_process_holds_four_connections_and_leaves_none(postgres, postgr
         await finish(runtime)
         assert postgres.sql(f"SELECT count(*) {OURS}", postgres_url) == [(4,)]
     await until(lambda: postgres.sql(f"SELECT count(*) {OURS}", postgres_url) == [(0,)])
+
+
+async def test_no_run_waits_for_a_connection_that_a_full_pool_holds_back(postgres, postgres_url):
+    with PgBouncer(postgres, pool_mode="session", default_pool_size=3) as pooler:
+        async with Runtime([counting([])], database=pooler.url_for(postgres_url)) as runtime:
+            await runtime._worker.hints.tried.wait()
+            await runtime.usage()
+            await finish(runtime)
+
+
+def test_a_write_from_another_loop_is_left_to_the_thread(postgres_url, receipts):
+    db, write = database.connect(postgres_url, 15), leases.Write("run", 1, 1, (), Usage(), ())
+    asyncio.run(db.open(lambda notice: None))
+    try:
+        assert [asyncio.run(db.append(write)) for _ in range(2)] == receipts == [None, None]
+    finally:
+        asyncio.run(db.close())
+
+
+def test_a_statement_fails_on_uvloop_when_the_servers_goodbye_comes_with_a_reset(postgres, postgres_url):
+    async def cut_off():
+        with closing(await Line.open(postgres_url)) as line:
+
+            def send(sql):
+                line.libpq.send_query(sql)
+                while not postgres.sql(f"SELECT 1 {OURS} AND wait_event = 'PgSleep'", postgres_url):
+                    pass
+                os.write(line.libpq.socket, b"S")  # a socket that closes with bytes unread is reset
+                postgres.sql(f"SELECT pg_terminate_backend(pid, 30000) {OURS}", postgres_url)
+
+            with pytest.raises(psycopg.OperationalError):
+                await asyncio.wait_for(line.ask(send, b"SELECT pg_sleep(600)"), PATIENCE_SECONDS)
+
+    uvloop.run(cut_off())
+
+
+async def test_a_broken_connection_that_a_forked_child_shares_leaves_the_loop_idle(postgres, postgres_url):
+    line = await Line.open(postgres_url)
+    with open(os.dup(line.libpq.socket), "rb"):  # noqa: ASYNC230 - as a child would have it
+        postgres.sql(f"SELECT pg_terminate_backend(pid) {OURS}", postgres_url)
+        await line.closed.wait()
+        await until(lambda: not select.select([line.loop._selector], [], [], 0)[0])

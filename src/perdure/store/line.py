@@ -4,6 +4,7 @@ psycopg's cursors cost several times as much CPU for a statement, and a thread c
 """
 
 import asyncio
+import socket
 from collections.abc import Callable
 from typing import Any
 
@@ -27,16 +28,18 @@ class Line:
         self.direct = False
         """Whether it reaches the server with no pooler between, so that its session is its own."""
         self.on_notify: Callable[[bytes], None] | None = None
-        self._loop, self._socket = asyncio.get_running_loop(), self.libpq.socket
+        # A copy: libpq closes its own when the connection breaks, and after a fork that would set the loop spinning.
+        self.loop, self._socket = asyncio.get_running_loop(), socket.socket(fileno=socket.dup(self.libpq.socket))
+        self._socket.setblocking(False)
         self.closed = asyncio.Event()
         self._answer: asyncio.Future[list[Any]] | None = None
         self._results: list[Any] = []
-        self._loop.add_reader(self._socket, self._read)
+        self.loop.add_reader(self._socket, self._read)
 
     async def ask(self, send: Callable[..., None], *arguments: Any) -> list[Any]:
         """Call one of `libpq`'s `send_` methods, and return the rows of its last result."""
         try:
-            self._answer, self._results = self._loop.create_future(), []
+            self._answer, self._results = self.loop.create_future(), []
             send(*arguments)
             while not self._answer.done() and self.libpq.flush():  # noqa: ASYNC110 - only if the socket is full
                 await asyncio.sleep(0.001)
@@ -49,8 +52,12 @@ class Line:
 
     def _read(self) -> None:
         try:
-            self.libpq.consume_input()
-        except psycopg.OperationalError:
+            while True:  # to the end, since uvloop reports a connection that was reset only once
+                self.libpq.consume_input()
+                self._socket.recv(1, socket.MSG_PEEK)
+        except BlockingIOError:
+            pass
+        except (psycopg.OperationalError, OSError):
             self.close()
             return
         while self._answer and not self._answer.done() and not self.libpq.is_busy():
@@ -64,7 +71,8 @@ class Line:
     def close(self) -> None:
         if not self.closed.is_set():
             self.closed.set()
-            self._loop.remove_reader(self._socket)
+            self.loop.remove_reader(self._socket)
+            self._socket.close()
             self.libpq.finish()
             if self._answer and not self._answer.done():
                 self._answer.set_result([])

@@ -4,8 +4,11 @@ It is the same fenced statement that the writing thread would send. Whatever doe
 that thread, which can tell whether it was committed.
 """
 
+import asyncio
 import math
 import time
+from contextlib import suppress
+from contextvars import Context
 
 import psycopg
 
@@ -21,13 +24,20 @@ class Shortcut:
         self._url = url
         self._settings = (*session_settings(lease_seconds), READ_COMMITTED, "enable_seqscan = off")  # it is one row
         self._line: Line | None = None
+        self._connecting: asyncio.Task[None] | None = None
         self._connect_at = self._plan_at = 0.0
 
     async def append(self, write: leases.Write) -> leases.Receipt | None:
         sql, values = in_one(leases.fence([write]))
+        if not (line := self._line) or line.closed.is_set():
+            if time.monotonic() > self._connect_at and (not self._connecting or self._connecting.done()):
+                # No write waits for this: a full pool or proxy keeps a new connection waiting for minutes.
+                self._connect_at = time.monotonic() + _RECONNECT_SECONDS
+                self._connecting = asyncio.create_task(self._connect(sql), context=Context())
+            return None
+        if line.loop is not asyncio.get_running_loop():  # the worker has moved
+            return None
         try:
-            if not (line := await self._connected(sql)):
-                return None
             if time.monotonic() > self._plan_at:  # a plan that was made for a small table must not outlive it
                 self._plan_at = time.monotonic() + _PLAN_SECONDS
                 await line.ask(line.libpq.send_query, b"DISCARD PLANS")
@@ -36,18 +46,20 @@ class Shortcut:
             return None
         return leases.Receipt(*rows[0][1:]) if rows else None
 
-    async def _connected(self, sql: str) -> Line | None:
-        if (not self._line or self._line.closed.is_set()) and time.monotonic() > self._connect_at:
-            self._connect_at = time.monotonic() + _RECONNECT_SECONDS
-            line = self._line = await Line.open(self._url)
+    async def _connect(self, sql: str) -> None:
+        with suppress(psycopg.Error, OSError):
+            line = await Line.open(self._url)
             if line.direct and self._connect_at < math.inf:
                 await line.ask(line.libpq.send_query, ";".join(f"SET {each}" for each in self._settings).encode())
                 await line.ask(line.libpq.send_prepare, b"append", numbered(sql))
+                self._line = line
             else:  # a pooler keeps nothing prepared, or the database has closed meanwhile
-                self.close()
-        return self._line if self._line and not self._line.closed.is_set() else None
+                self._connect_at = math.inf
+                line.close()
 
     def close(self) -> None:
         self._connect_at = math.inf
+        if self._connecting:
+            self._connecting.cancel()
         if self._line:
             self._line.close()
