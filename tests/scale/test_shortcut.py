@@ -12,6 +12,7 @@ import uvloop
 from perdure import Context, Runtime, Usage, workflow
 from perdure.store import database, leases, shortcut
 from perdure.store.line import Line
+from perdure.store.postgres import in_one
 from tests.services import PgBouncer
 from tests.world import PATIENCE_SECONDS, check_journal, data_of, until
 
@@ -54,6 +55,14 @@ async def finish(runtime):
     check_journal(stored)
     assert [(event.type, event.data) for event in stored] == [(event.type, event.data) for event in result.events]
     return result.output
+
+
+async def test_events_that_are_too_large_for_jsonb_go_as_json(postgres_url, monkeypatch):
+    monkeypatch.setattr("perdure.store.postgres._JSONB_CHARS", 0)
+    assert "jsonb" not in in_one(leases.fence([]))[0]
+    texts = ["", 'it\'s \\ "$1" ? \x00 é 🙂', 0.1] * (STEPS // 3)
+    async with Runtime([counting([], texts.__getitem__)], database=postgres_url) as runtime:
+        assert await finish(runtime) == texts
 
 
 async def test_any_text_of_any_size_is_stored_as_it_was(postgres_url, receipts):

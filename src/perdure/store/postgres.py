@@ -47,6 +47,8 @@ _CLOCK_SECONDS = 2
 _LOCK_MILLISECONDS = 200
 _PREPARED_VALUES, _PREPARED_STATEMENTS = 50, 200
 """Enough for one run's row. A large batch spreads its planning over many runs anyway."""
+_JSONB_CHARS = 2**25
+"""jsonb holds at most 256 MB. json has no such limit, but is parsed again for each column."""
 _TYPES = {int: 20, float: 701}
 """The server's numbers for bigint and double precision. It infers the others."""
 _DEFAULTS = {
@@ -89,18 +91,20 @@ def in_one(fence: Fence) -> tuple[Routine, list[str]]:
     Its rows go as JSON, so it is the same for any number of them. Spelt out, they cost more to plan than to store.
     """
     update, given, into, new = fence
-    sql = f"""WITH passed AS ({update.format(_from_json(given.types))}), added AS (
-                  INSERT INTO {into} SELECT * FROM ({_from_json(new.types)}) new (id)
+    texts = [to_json(rows.values, inf_nan_mode="strings").decode() for rows in (given, new)]
+    json = "jsonb" if len(texts[1]) < _JSONB_CHARS else "json"
+    sql = f"""WITH passed AS ({update.format(_from_json(given.types, json))}), added AS (
+                  INSERT INTO {into} SELECT * FROM ({_from_json(new.types, json)}) new (id)
                   WHERE id IN (SELECT id FROM passed))
               SELECT * FROM passed"""
-    return Routine(sql), [to_json(rows.values, inf_nan_mode="strings").decode() for rows in (given, new)]
+    return Routine(sql), texts
 
 
 @cache
-def _from_json(types: tuple[str, ...]) -> str:
+def _from_json(types: tuple[str, ...], json: str) -> str:
     columns = ", ".join(f"CAST(item ->> {index} AS {type})" for index, type in enumerate(types))
     # The planner takes an array for ten rows, and so uses an index. The bare function it would take for a hundred.
-    return f"SELECT {columns} FROM unnest(ARRAY(SELECT jsonb_array_elements(?))) item"
+    return f"SELECT {columns} FROM unnest(ARRAY(SELECT {json}_array_elements(?))) item"
 
 
 def numbered(sql: str) -> bytes:
