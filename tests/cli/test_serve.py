@@ -74,7 +74,9 @@ def test_with_no_identity_it_prints_a_key_that_the_log_never_has(perdure):
 
 
 def test_it_refuses_an_unsafe_or_hopeless_start(perdure):
-    assert "PERDURE_API_KEY=" in perdure("serve", "flows.py", "--host", "0.0.0.0", code=1)[1]
+    _, advice = perdure("serve", "flows.py", "--host", "0.0.0.0", code=1)
+    assert "PERDURE_API_KEY" in advice and "openssl rand -hex 32" in advice
+    assert "as in agents.py or shop.agents" in perdure("serve", "flows:app", code=1)[1]
     perdure.env["PERDURE_API_KEY"] = "short"
     assert "16 characters" in perdure("serve", "flows.py", "--host", "0.0.0.0", code=1)[1]
     assert "not an address" in perdure("serve", "flows.py", "--proxy", "*", code=1)[1]

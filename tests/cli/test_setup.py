@@ -39,6 +39,7 @@ def test_doctor_names_fixes_and_no_secrets(perdure):
     perdure.env["OPENAI_BASE_URL"] = perdure.provider.url.replace("://", "://ada:hunter2@")
     out, _ = perdure("doctor")
     assert "OPENAI_API_KEY" in out and "test-key" not in out and "hunter2" not in out
+    assert re.search("Installed: .*server", out) and out.count("extras") <= 2
     assert not (perdure.folder / ".perdure").exists()
     out, _ = perdure("doctor", "--model", "groq:m", "--database", "sqlite:///shop.py", code=1)
     assert "Set GROQ_API_KEY" in out and "Choose another path" in out

@@ -67,9 +67,9 @@ def module_of(app: str) -> ModuleType:
             return _import(app)
     except Exception as error:  # the boundary around an app's code
         if isinstance(error, FileNotFoundError) and not Path(app).exists():
-            raise UsageError(f"There is no file {app!r}. Check --app, or make a project: perdure init") from None
+            raise UsageError(f"There is no file {app!r}. Check the path, or make a project: perdure init") from None
         if isinstance(error, ModuleNotFoundError) and f"{app}.".startswith(f"{error.name}."):
-            raise UsageError(f"There is no file or module {app!r}. Check --app.") from None
+            raise UsageError(f"There is no file or module {app!r}. Name one, as in agents.py or shop.agents.") from None
         where = f" at {line.removeprefix(os.getcwd() + os.sep)}" if (line := failed_at(error)) else ""
         raise UsageError(f"{app} failed to load{where}: {describe(error)['message']}") from None
 

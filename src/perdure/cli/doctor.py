@@ -135,9 +135,10 @@ def _models(app: str | None, override: str | None) -> Iterator[Finding]:
 
 
 def _extras() -> Iterator[Finding]:
-    for extra in metadata.metadata("perdure").get_all("Provides-Extra") or ():
-        state = "is installed" if _installed(extra) else f"is not installed. For it: pip install 'perdure[{extra}]'"
-        yield Finding("ok", f"{extra} {state}")
+    extras = {extra: _installed(extra) for extra in metadata.metadata("perdure").get_all("Provides-Extra") or ()}
+    yield Finding("ok", f"Installed: {', '.join(filter(extras.get, extras)) or 'none'}.")
+    if missing := [extra for extra in extras if not extras[extra]]:
+        yield Finding("ok", f"Optional, with pip install 'perdure[NAME]': {', '.join(missing)}.")
 
 
 def _installed(extra: str) -> bool:

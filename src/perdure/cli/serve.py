@@ -31,7 +31,7 @@ _REQUEST_SECONDS = 10
 """For requests to finish at shutdown."""
 _IDLE_SECONDS = 75
 """Longer than proxies keep an idle connection, so that they never send on one that is closing."""
-_MAKE_KEY = "export PERDURE_API_KEY=$(openssl rand -hex 32)"
+_MAKE_KEY = "openssl rand -hex 32"
 
 
 @click.command()
@@ -111,7 +111,8 @@ def _listen(host: str, port: int, settings: "Settings") -> socket.socket:
 
 def _check_identity(host: str, settings: "Settings") -> None:
     if not settings.has_identity:
-        raise UsageError(f"Other machines can reach {host}, and no identity is configured. Set a key: {_MAKE_KEY}")
+        fix = f"Set PERDURE_API_KEY to the output of: {_MAKE_KEY}"  # in an assignment, it would be masked as a secret
+        raise UsageError(f"Other machines can reach {host}, and no identity is configured. {fix}")
     for name, key in settings.api_keys.items():
         if len(key) < _KEY_CHARACTERS:
             raise UsageError(

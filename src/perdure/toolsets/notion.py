@@ -35,7 +35,7 @@ class Notion:
     ) -> None:
         self._token = os.environ.get("NOTION_TOKEN") if token is None else token
         if not self._token:
-            raise UsageError("Notion needs a token. Set NOTION_TOKEN, or pass token=.")
+            raise UsageError("Notion needs a token. Set NOTION_TOKEN, or pass `token`.")
         self._base, self._service = base_of(base_url, "Notion") / "v1", Service()
         reading = self.search, self.read_page, self.read_comments, self.query
         writing = () if read_only else (self.create_page, self.append, self.comment)

@@ -88,7 +88,7 @@ class Brave:
 
     def __init__(self, api_key: str | None = None, *, base_url: str = "https://api.search.brave.com") -> None:
         if not (key := api_key or os.environ.get("BRAVE_API_KEY")):
-            raise UsageError("Brave Search needs a key. Set BRAVE_API_KEY, or pass api_key=.")
+            raise UsageError("Brave Search needs a key. Set BRAVE_API_KEY, or pass `api_key`.")
         self._headers = {"X-Subscription-Token": key.strip(), "Accept": "application/json"}
         self._url, self._service = base_of(base_url, "Brave") / "res/v1/web/search", Service(30)
 
