@@ -479,7 +479,7 @@ async def test_a_guardrails_model_does_not_wait_for_the_call_that_it_checks(in_a
     assert (await (caller if in_a_tool else writer).run("Go")).output == "Hi"
 
 
-async def test_a_hooks_call_waits_neither_for_the_reply_that_it_checks_nor_for_calls_behind_that(gate):
+async def test_a_guardrails_call_waits_neither_for_the_reply_that_it_checks_nor_for_calls_behind_that(gate):
     judged, judge = {}, ScriptedModel(respond=lambda request: "Safe.")
 
     async def write(request):
@@ -525,6 +525,20 @@ async def test_a_hooks_own_calls_take_turns_and_stay_within_the_budget():
 
     async with Provider(default=reasons) as provider:
         agent = Agent(model=provider.model("gpt-5"), hooks=[Budget(tokens=50_000), BestOf()])
+        assert 49_900 < (await agent.run("Go")).usage.output_tokens <= 50_000
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_a_hooks_call_beside_the_reply_stays_within_the_budget(order):
+    class Hedge:
+        async def around_model(self, ctx, request, proceed):
+            async def call(respond):
+                return await respond(request)
+
+            return (await asyncio.gather(*map(call, [proceed, ctx.respond][::order]), return_exceptions=True))[0]
+
+    async with Provider(default=reasons) as provider:
+        agent = Agent(model=provider.model("gpt-5"), hooks=[Budget(tokens=50_000), Hedge()])
         assert 49_900 < (await agent.run("Go")).usage.output_tokens <= 50_000
 
 

@@ -6,6 +6,8 @@ Under a budget a call is stored before it begins and as it streams, so other wor
 import asyncio
 import math
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import compress
@@ -27,7 +29,16 @@ _WATCH_SECONDS = 1.0
 _queues: WeakKeyDictionary[object, list["BudgetedMeter"]] = WeakKeyDictionary()
 """Each worker's calls under a budget that have been asked for and not yet billed."""
 _level: ContextVar[int] = ContextVar("perdure_call_level", default=0)
-"""That of a call which is made from here. Inside a model, it is one more than that model's own call has."""
+
+
+@contextmanager
+def outranking() -> Iterator[None]:
+    """The calls that are made in here do not wait for those around them, which may depend on them."""
+    outer = _level.set(_level.get() + 1)
+    try:
+        yield
+    finally:
+        _level.reset(outer)
 
 
 class Meter:
@@ -98,13 +109,13 @@ class Meter:
 class BudgetedMeter(Meter):
     """A call that another may depend on ranks above that one. None waits for a lower rank, so no wait is circular."""
 
-    def __init__(self, attempt: Attempt, request: ModelRequest, beside_reply: bool) -> None:
+    def __init__(self, attempt: Attempt, request: ModelRequest) -> None:
         super().__init__(attempt, request)
         run, self._terms = attempt.run, attempt.queued["budgets"]
         self._accounts = {"run": run.id, "family": run.root, "user": (run.tenant, run.user_id), "tenant": run.tenant}
         self._queue = _queues.setdefault(attempt.worker, [])
         self._admitted, self._over = attempt.worker.loop.create_future(), attempt.worker.loop.create_future()
-        self._rank = run.depth if run.held else 0, _level.get() + beside_reply
+        self._rank = run.depth if run.held else 0, _level.get()
         self._refusal: Abort | None = None
         self.queued = True
         self._streamed.append("")  # so that its input counts before anything has come
@@ -196,17 +207,17 @@ class BudgetedMeter(Meter):
             if not timer.expired():
                 timer.reschedule(0)
 
-        watching, outer = asyncio.create_task(watch()), _level.set(self._rank[1] + 1)
+        watching = asyncio.create_task(watch())
         try:
             async with asyncio.timeout(seconds if seconds < math.inf else None) as timer:
-                return await super().respond()
+                with outranking():  # a model may make calls of its own
+                    return await super().respond()
         except TimeoutError:
             if timer.expired():
                 raise self._refusal or out_of_time() from None
             raise
         finally:
             watching.cancel()
-            _level.reset(outer)
             if not self._attempt.sealed:  # before it leaves the queue, so that others see it in one place or the other
                 await self._attempt.journal.sync()
 

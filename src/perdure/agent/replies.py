@@ -3,13 +3,14 @@
 import asyncio
 import random
 from collections.abc import Awaitable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 from perdure import models
 from perdure.agent.hooks import InputContext, through
-from perdure.agent.meter import BudgetedMeter, Meter
+from perdure.agent.meter import BudgetedMeter, Meter, outranking
 from perdure.agent.prompts import changes
 from perdure.core import clock
 from perdure.core.errors import ModelError, UsageError
@@ -54,7 +55,11 @@ class ModelContext(InputContext):
 
     async def respond(self, request: ModelRequest) -> Reply:
         """Make a model call of the hook's own. It is billed and held to budgets, and passes through no hooks."""
-        return await self._exchange.call(request, beside_reply=self._exchange.replying > 0)
+        return await self._exchange.call(request)
+
+    def checking(self) -> AbstractContextManager[None]:
+        """Under a tight budget, calls in this block do not wait for the reply, behind which a check would time out."""
+        return outranking()
 
     def compact(self, messages: Sequence[Message], *, keep: int = 0) -> None:
         """From now on, give the model `messages` in place of all but the last `keep`. The journal keeps them all."""
@@ -70,9 +75,6 @@ class ModelContext(InputContext):
 
 
 class Exchange:
-    replying = 0
-    """How many calls that came through the hooks are under way."""
-
     def __init__(self, loop: "Loop", instructions: str) -> None:
         self.loop, self._attempt, self._instructions = loop, loop.attempt, instructions
         self.heard = len(loop.transcript.inbox)
@@ -113,24 +115,16 @@ class Exchange:
         if self._called:  # a hook is calling again
             request.on_delta("text.reset", "")
         self._called, self._model = True, request.model if isinstance(request.model, str) else request.model.name
-        self.replying += 1
-        try:
-            reply = await self.call(request)
-        finally:
-            self.replying -= 1
+        reply = await self.call(request)
         self._model = reply.message.model or self._model
         return reply
 
-    def call(self, request: ModelRequest, beside_reply: bool = False) -> Awaitable[Reply]:
+    def call(self, request: ModelRequest) -> Awaitable[Reply]:
         """Billed here, so that a reply which a hook throws away is still paid for."""
         if isinstance(request.model, str):
             request = replace(request, model=models.resolve(request.model))
-        attempt = self._attempt
-        meter = (
-            BudgetedMeter(attempt, request, beside_reply) if attempt.queued.get("budgets") else Meter(attempt, request)
-        )
-        self._meters.append(meter)
-        return meter.respond()
+        self._meters.append((BudgetedMeter if self._attempt.queued.get("budgets") else Meter)(self._attempt, request))
+        return self._meters[-1].respond()
 
     def _judge(self, reply: Reply) -> dict[str, Any]:
         """The data of `model.completed`. Raises if the reply is neither an answer nor a step towards one."""

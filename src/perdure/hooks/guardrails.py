@@ -107,7 +107,8 @@ class Guardrail:
         reply = asyncio.ensure_future(proceed(replace(request, on_delta=hold)))
         try:
             try:
-                await self._judge(ctx, said_by_user([*ctx.supplied, *unread]))
+                with ctx.checking():
+                    await self._judge(ctx, said_by_user([*ctx.supplied, *unread]))
             except Blocked:
                 ctx.withdraw()
                 raise
