@@ -89,6 +89,18 @@ async def test_tools_count_across_the_family_and_approvals_are_denied_unless_the
     assert (await evaluate(agent, [Case(input="a", tools="refund", approve=True)])).passed and refunded == [7]
 
 
+async def test_a_misspelt_name_does_not_let_a_forbidden_call_pass():
+    def refund() -> None:
+        """Refund the order."""
+
+    def refunds() -> None:
+        """List the refunds."""
+
+    agent = Agent(model=rounds(call(refund), "ok"), tools=[refund, refunds])
+    report = await evaluate(agent, [Case(input="a", not_tools=name) for name in ("refnud", "refunds", "delete")])
+    assert [case.passed for case in report.cases] == [False, True, True]
+
+
 async def test_a_workflow_gets_json_and_answers_and_no_case_can_hang_the_eval():
     @workflow
     async def times(ctx: Context, input: dict) -> dict:

@@ -17,7 +17,7 @@ def matches(patterns: tuple[str, ...], request: ToolRequest) -> bool:
 def check_spelling(patterns: tuple[str, ...], request: ToolRequest, remedy: str) -> None:
     """For a call that these patterns missed. A hook may serve several agents, so only a near miss is an error."""
     for pattern in _unmatched(patterns, request.tool_names):
-        if _resembles(pattern.lower(), request.name.lower()):
+        if resembles(pattern, request.name):
             raise Abort(
                 f"A hook names {pattern!r}, which is none of this agent's tools, so {request.name!r} did not run. "
                 f"Correct the spelling, or if another tool is meant, {remedy}.",
@@ -33,8 +33,8 @@ def _unmatched(patterns: tuple[str, ...], names: frozenset[str]) -> list[str]:
     return unmatched
 
 
-def _resembles(pattern: str, name: str) -> bool:
-    text = pattern.strip("*")
+def resembles(pattern: str, name: str) -> bool:
+    text, name = pattern.strip("*").lower(), name.lower()
     starts = range(len(name)) if pattern.startswith("*") else [0]
     parts = (name[start : start + len(text) if pattern.endswith("*") else None] for start in starts)
     # The first letter tells get_user from set_user, and is seldom the one that is mistyped.

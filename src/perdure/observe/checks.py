@@ -12,6 +12,7 @@ from referencing import Registry
 
 from perdure import Agent, Event, Model, Result, Usage, invoke
 from perdure.core.jsontext import as_text, dumps, loads, plain
+from perdure.hooks.names import resembles
 from perdure.models.encoding import unfenced
 from perdure.observe.cases import Case
 from perdure.observe.reports import Check
@@ -68,8 +69,14 @@ def plain_checks(case: Case, output: Any, family: Sequence[Event], cost: float |
             others = ", ".join(dict.fromkeys(call["name"] for call in calls)) or "none"
             instead = f"was called with {excerpt(made)}" if made else f"was not called (called: {others})"
             yield check("tools", found, f"{name} {instead}")
+    configured = [event.data for event in family if event.type == "agent.configured"]
+    offered = {tool["name"] for data in configured for tool in data.get("tools", ())}
     for name in case.not_tools:
-        yield check("not_tools", all(call["name"] != name for call in calls), f"{name} was called")
+        if any(call["name"] == name for call in calls):
+            yield Check("not_tools", False, f"{name} was called")
+        else:  # a misspelt name must not let the call that it meant slip past
+            near = [call["name"] for call in calls if name not in offered and resembles(name, call["name"])]
+            yield check("not_tools", not near, f"there is no tool {name}, and {''.join(near[:1])} was called")
     if case.max_cost is not None:
         spent = "the model's price is unknown" if cost is None else f"it cost ${cost:.6f}"
         yield check("max_cost", cost is not None and cost <= case.max_cost, f"{spent}; the most is ${case.max_cost:g}")
