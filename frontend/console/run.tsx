@@ -142,7 +142,7 @@ function Shown({ run, session, query }: { run: Run; session: Session; query: Que
           ["Took", duration(secondsOf(run))],
           ["Tokens", count(input_tokens + output_tokens), `${count(input_tokens)} in, ${count(output_tokens)} out`],
           ["Cost", dollars(cost)],
-          ["Model calls", tally(/^model/), tally(/^child/) !== "0" && "not counting children"],
+          ["Model replies", tally(/^model\.completed/), tally(/^child/) !== "0" && "not counting children"],
           ["Tool calls and steps", tally(/^(tool|step)/)],
           ...run.ratings.map(({ by, score, comment }): [string, string, string | null] => [
             `Rated by ${by}`,

@@ -24,6 +24,11 @@ def test_only_the_answer_goes_to_stdout(perdure):
     assert "Void" not in err
 
 
+def test_an_app_that_was_given_as_the_prompt_is_pointed_out(perdure):
+    perdure.provider.add("Hello.")
+    assert "say --app shop.py" in perdure("run", "shop.py", "Hi")[1]
+
+
 def test_a_failure_is_one_line_and_a_retry_repeats_nothing(perdure):
     perdure.provider.add(calls(lookup={"order": 7}), fails(401, "Bad key."), "Done.")
     out, err = perdure("run", "--app", "shop", "Go", code=1)

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from perdure import Agent, Conflict, Context, RunCancelled, Runtime, UsageError, tool
+from perdure import Agent, Conflict, Context, RunCancelled, Runtime, UsageError, tool, workflow
 from perdure.testing import ScriptedModel, call
-from tests.world import asked, check_history, check_journal, outcomes, output, reaches, rounds, said
+from tests.world import asked, check_history, check_journal, outcomes, output, reaches, rounds, said, until
 
 
 def parrot(gate):
@@ -41,6 +41,20 @@ async def test_a_second_message_waits_its_turn_and_reads_the_first(runtime, busy
     assert [await second.status(), await third.status()] == ["queued", "queued"]
     gate.open()
     assert [await output(run) for run in (busy, second, third)] == ["slow", "slow|two", "slow|two|three"]
+
+
+async def test_waiting_for_a_turn_behind_one_that_waits_for_a_person_says_so(database, caplog):
+    @workflow
+    async def polite(ctx: Context, input: str) -> str:
+        return await ctx.ask("May I?") if input == "ask" else input
+
+    async with Runtime([polite], database=database) as runtime:
+        first = await runtime.submit(polite, "ask", conversation="c")
+        await reaches(first, "waiting")
+        second = asyncio.create_task((await runtime.submit(polite, "two", conversation="c")).result())
+        await until(lambda: f"behind run {first.id}" in caplog.text)
+        await first.cancel()
+        assert (await second).output == "two"
 
 
 async def test_a_rejected_message_leaves_no_trace(runtime, busy, gate):

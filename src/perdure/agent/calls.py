@@ -301,7 +301,7 @@ class Call:
         except UsageError as error:
             log.warning("Tool %r: %s", self._call.name, error)
             raise ToolError(
-                f"The tool ran, but its result, a {type(result).__name__}, is not JSON. Do not call it again."
+                f"The tool ran, but its result ({type(result).__name__}) is not JSON. Do not call it again."
             ) from None
 
     def _failure(self, error: BaseException) -> dict[str, Any]:

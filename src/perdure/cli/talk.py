@@ -1,6 +1,7 @@
 """`run` and `chat`: the commands that start runs."""
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -57,6 +58,8 @@ def run(
 
     Exits with 0 if the run completed, 1 if it failed, 3 if it was left waiting, and 4 if it was cancelled.
     """
+    if not app and len(words) > 1 and words[0].endswith(".py") and os.path.isfile(words[0]):
+        note(f"{words[0]} is taken as a word of the prompt. To run an agent from it, say --app {words[0]}.")
     with _reading_utf8():
         prompt = " ".join(sys.stdin.read().rstrip() if word == "-" else word for word in words)
     with opened(database, _app_of(agent, app), as_json) as door:

@@ -20,7 +20,7 @@ from perdure.core.messages import Message
 from perdure.core.usage import Usage
 from perdure.engine.branch import current
 from perdure.engine.children import raise_unless_completed
-from perdure.engine.journal import persist, persist_once
+from perdure.engine.journal import log, persist, persist_once
 from perdure.engine.program import Program, Scope, read_output
 from perdure.engine.threads import block_on
 from perdure.engine.worker import Worker
@@ -185,6 +185,11 @@ class Run:
 
         If its retry policy retries the run, this waits for that.
         """
+        if timeout is None and self.conversation and self.last_status == "queued":  # it could be days, with no word
+            read = partial(self._worker.db.read, reads.halted_before, self.id)
+            if earlier := await self._worker.at_home(persist(read)):
+                remedy = 'Decide or cancel that one, or submit with on_busy="interrupt".'
+                log.warning("Run %s is behind run %s of its conversation, which waits. %s", self.id, earlier, remedy)
         try:
             events = await asyncio.wait_for(self._worker.at_home(self._collect(self.id)), timeout)
         except TimeoutError:

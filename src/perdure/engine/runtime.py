@@ -86,6 +86,8 @@ class Runtime:
         webhooks: Iterable[Webhook] = (),
         dispatch: Callable[[str, str], object] | None = None,
     ) -> None:
+        if not isinstance(programs, Iterable):
+            raise UsageError("A runtime takes a list of agents and workflows, as in Runtime([agent]).")
         if deps is not None and not callable(deps):
             raise UsageError("`deps` must be a function of the context, as in deps=lambda ctx: client.")
         if concurrency < 0 or isinstance(queues, str):
@@ -380,7 +382,8 @@ class Runtime:
             name = check_name("conversation", conversation)
             count = await self.write(erasure.erase_conversation, *owner(tenant, user), name)
             if not count and user is None and (others := await self.runs(conversation=name, tenant=tenant, limit=1)):
-                whose = f"user {others[0].user!r} of tenant {others[0].tenant!r}"
+                named = {"user": others[0].user, "tenant": others[0].tenant}
+                whose = " of ".join(f"{kind} {name!r}" for kind, name in named.items() if name)
                 raise UsageError(f"Nothing was erased: a conversation {name!r} belongs to {whose}. Name its owner too.")
             return count
         if user is None:

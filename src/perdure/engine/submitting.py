@@ -58,9 +58,12 @@ class SubmitOptions(RunOptions, total=False):
     """For Perdure's own doors: the operator who may read the run in metadata-only mode."""
 
 
+_FOR_DOORS = {"client_tools", "history_is_claimed", "guard", "ambient", "headers", "by", "uploads"}
+
+
 def check_options(options: Mapping[str, Any], known: frozenset[str]) -> None:
     if unknown := options.keys() - known:
-        raise TypeError(f"There is no option {min(unknown)!r}. Choose from {', '.join(sorted(known))}.")
+        raise TypeError(f"There is no option {min(unknown)!r}. Choose from {', '.join(sorted(known - _FOR_DOORS))}.")
 
 
 def new_run(

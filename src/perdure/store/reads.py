@@ -133,6 +133,15 @@ def unfinished(tx: Transaction, program: str) -> dict[str, int]:
     return dict.fromkeys(("queued", "running", "waiting", "paused"), 0) | dict(tx.rows(sql, (program,)))
 
 
+def halted_before(tx: Transaction, run_id: str) -> str | None:
+    """The turn that holds up this run's conversation, if that one waits or is paused."""
+    sql = """SELECT active.id FROM perdure_runs r
+             JOIN perdure_conversations c ON (c.tenant, c.user_id, c.id) = (r.tenant, r.user_id, r.conversation)
+             JOIN perdure_runs active ON active.id = c.active_run
+             WHERE r.id = ? AND active.turn < r.turn AND active.status IN ('waiting', 'paused')"""
+    return next(iter(tx.column(sql, (run_id,))), None)
+
+
 def retry_of(tx: Transaction, run_id: str) -> tuple[RunRow | None, bool]:
     """A failed run's retry, and whether its policy has yet to make one."""
     due = rows.get(tx, run_id).wake_at is not None
