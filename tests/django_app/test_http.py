@@ -4,8 +4,10 @@ import shutil
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
+import psycopg
 import pytest
 
 from tests.api.site import Site, refusal, shown, up_to
@@ -219,6 +221,24 @@ def test_neither_open_streams_nor_the_orm_in_a_run_keep_a_connection(kind, postg
         streams.close()
         postgres.stop()
         assert refusal(site.caller(authorization="Token ada").get("/runs")) == (503, "store_unavailable")
+
+
+def test_a_burst_of_logins_under_asgi_takes_few_connections(postgres, postgres_url, tmp_path):
+    def blocked():
+        sql = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+        return postgres.sql(sql, postgres_url)[0][0]
+
+    project = served_project(tmp_path, postgres_url, SETTINGS)
+    project.script(PREPARE)
+    with serving(project, "uvicorn") as site, ThreadPoolExecutor(40) as pool:
+        ada = site.caller(authorization="Token ada")
+        with psycopg.connect(postgres_url) as holder:
+            holder.execute("LOCK auth_user")
+            answers = pool.map(ada.get, ["/runs"] * 40)
+            until(lambda: blocked() >= 16)
+            time.sleep(0.3)  # for any that would come after
+            assert blocked() == 16
+        assert {answer.status_code for answer in answers} == {200}
 
 
 # Restarts

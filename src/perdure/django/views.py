@@ -4,6 +4,7 @@ import asyncio
 import re
 import signal
 import socket
+import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
@@ -28,6 +29,7 @@ from django.views.decorators.debug import sensitive_variables
 from perdure.api import Api, Problem, Request, Response
 from perdure.api.http import Frames, sse
 from perdure.api.identity import COOKIE
+from perdure.core.audience import Identity
 from perdure.core.errors import StoreError
 from perdure.django import conf, host, users
 from perdure.django.identity import vouch
@@ -39,6 +41,7 @@ _Piece = bytes | Future[None] | None
 _AHEAD_BYTES = 2**16
 _PING_SECONDS = 1
 """A WSGI server learns that a client has left only by writing to it. Until then its stream takes up a thread."""
+_lookups = threading.Semaphore(16)
 
 
 @csrf_exempt  # `vouch` checks it for those who are logged in; a token needs no check
@@ -100,7 +103,7 @@ def _translate(request: HttpRequest, path: str) -> Request:
     with suppress(KeyError, ValueError):
         if seconds and not _has_threads(request) and float(query["wait"]) > seconds:
             query["wait"] = str(seconds)
-    vouched = vouch(request)
+    vouched = _vouch_in_turn(request) if isinstance(request, ASGIRequest) else vouch(request)
     return Request(
         request.method or "GET",
         [unquote(segment) for segment in below.strip("/").split("/")],
@@ -116,6 +119,19 @@ def _translate(request: HttpRequest, path: str) -> Request:
         stream_seconds=seconds,
         proof=partial(_csrf_header, request) if vouched else dict,
     )
+
+
+def _vouch_in_turn(request: HttpRequest) -> Identity | None:
+    """Under ASGI each request has a thread, and so a connection. A burst of logins would use up the database's."""
+    has_login = request.COOKIES or "authorization" in request.headers
+    # A connection that is open already may be in a transaction, or be the one that others wait for in a pool.
+    if not has_login or any(each.connection for each in connections.all(initialized_only=True)):
+        return vouch(request)
+    with _lookups:
+        try:
+            return vouch(request)
+        finally:
+            connections.close_all()
 
 
 def _csrf_header(request: HttpRequest) -> dict[str, str]:
