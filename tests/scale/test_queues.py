@@ -102,6 +102,17 @@ async def test_a_claim_does_not_read_the_backlog_of_a_tenant_at_its_cap(shared_d
         assert 0 < await runtime.write(lambda tx: work_of_a_claim(tx, claimant, runs_per_tenant=1)) < 2000
 
 
+async def test_a_claim_does_not_read_a_capped_users_backlog_at_a_lower_priority(shared_database):
+    users, claimant = ["big"] * 5000 + ["small"], claims.Claimant("w", 60)
+    ready = [rows.RunRow(f"r{n}", "mine", f"r{n}", 1, "", user, ready_at=n + 1) for n, user in enumerate(users)]
+    ready[0].priority = ready[-1].priority = 0
+    async with Runtime(database=shared_database, concurrency=0) as runtime:
+        await runtime.write(rows.insert_all, [(run, []) for run in ready])
+        await runtime.write(claims.claim, claimant, 1, Limits())
+        await runtime.write(lambda tx: tx.postgres and tx.run("ANALYZE perdure_runs"))
+        assert 0 < await runtime.write(lambda tx: work_of_a_claim(tx, claimant, runs_per_user=1)) < 2000
+
+
 @pytest.mark.parametrize("seed", range(5))
 async def test_each_claim_takes_the_run_whose_turn_it_is_within_the_caps(shared_database, seed):
     pick, claimant, served, running = (

@@ -80,28 +80,34 @@ class Head(NamedTuple):
 # SQLite would read through each lane if this had no priority past the last, or compared a queue with a bare column.
 _NEXT = """FROM perdure_runs WHERE ready_at IS NOT NULL AND (program, queue, priority) > (l.program, l.queue || '', 99)
            ORDER BY program, queue LIMIT 1"""
-_IN_LANE = "FROM ready WHERE program = l.program AND queue = l.queue AND priority = l.priority"
+_IN_LANE = "FROM ready WHERE program = l.program AND queue = l.queue"
 # By `ready_at` too, or PostgreSQL may look for the tenant along an index of owners, through all their runs.
 _FOREMOST, _FOLLOWING = (
-    f"SELECT tenant {_IN_LANE} {after} ORDER BY tenant, ready_at LIMIT 1" for after in ("", "AND tenant > l.tenant")
+    f"SELECT tenant {_IN_LANE} AND priority = r.priority {after} ORDER BY tenant, ready_at LIMIT 1"
+    for after in ("", "AND tenant > coalesce(l.tenant, r.served)")
 )
 NOBODY = ("",) * len(PRIORITIES)
 """The tenant that was served last at each priority, before any was."""
+_ROUNDS = ", ".join(f"({2 * each}, {each}, ?), ({2 * each + 1}, {each}, NULL)" for each in range(len(PRIORITIES)))
+# Each priority has two rounds. A lane is followed through them only as far as its first tenant that is not excluded.
 # It is the database that sorts, since its order of tenants need not be Python's.
 _HEADS = f"""
 WITH RECURSIVE ready AS NOT MATERIALIZED (SELECT program, queue, priority, tenant, ready_at FROM perdure_runs WHERE {{}}
 ), lanes (program, queue) AS (
     SELECT CAST('' AS TEXT), CAST('' AS TEXT)
     UNION ALL SELECT (SELECT program {_NEXT}), (SELECT queue {_NEXT}) FROM lanes l WHERE program IS NOT NULL
-), served (priority, tenant) AS (VALUES {", ".join(f"({priority}, ?)" for priority in range(len(PRIORITIES)))}
-), starts AS MATERIALIZED (SELECT * FROM lanes, served WHERE program > '' AND NOT {HELD_BACK}
-), turns (program, queue, priority, next_round, tenant) AS (
-    SELECT program, queue, priority, FALSE, ({_FOLLOWING}) FROM starts l
-    UNION ALL SELECT program, queue, priority, TRUE, ({_FOREMOST}) FROM starts l
-    UNION ALL SELECT program, queue, priority, next_round, ({_FOLLOWING}) FROM turns l WHERE tenant IN {{}}
+), rounds (round, priority, served) AS (VALUES {_ROUNDS}
+), turns (program, queue, round, tenant) AS (
+    SELECT program, queue, 2 * (SELECT priority {_IN_LANE} ORDER BY priority LIMIT 1) - 1, CAST(NULL AS TEXT)
+    FROM lanes l WHERE program > '' AND NOT {HELD_BACK}
+    UNION ALL SELECT program, queue, r.round,
+        CASE WHEN coalesce(l.tenant, r.served) IS NULL THEN ({_FOREMOST}) ELSE ({_FOLLOWING}) END
+    FROM turns l JOIN rounds r ON r.round = l.round + CAST(l.tenant IS NULL AS INTEGER)
+    WHERE l.tenant IS NULL OR l.tenant IN {{}}
 )
-SELECT (SELECT source FROM perdure_programs WHERE name = l.program), priority, next_round, tenant,
-    (SELECT ready_at {_IN_LANE} AND tenant = l.tenant ORDER BY ready_at LIMIT 1), program, queue
+SELECT (SELECT source FROM perdure_programs WHERE name = l.program), round / 2, round % 2 = 1, tenant,
+    (SELECT ready_at {_IN_LANE} AND priority = l.round / 2 AND tenant = l.tenant ORDER BY ready_at LIMIT 1),
+    program, queue
 FROM turns l WHERE tenant IS NOT NULL ORDER BY 2, 3, 4, 5"""
 
 
