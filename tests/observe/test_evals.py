@@ -101,6 +101,20 @@ async def test_a_misspelt_name_does_not_let_a_forbidden_call_pass():
     assert [case.passed for case in report.cases] == [False, True, True]
 
 
+async def test_the_tool_of_an_agent_that_never_ran_is_not_taken_for_a_misspelling():
+    def read_order() -> None:
+        """Read the order."""
+
+    def refund_order() -> None:
+        """Refund the order."""
+
+    billing = Agent("billing", description="Bills.", model=rounds("ok"), tools=[refund_order])
+    agent = Agent(model=rounds(call(read_order), "ok"), tools=[read_order, billing])
+    names = "refund_order", "read_ordre", "read-order", "readOrder", "read_*"
+    report = await evaluate(agent, [Case(input="a", not_tools=name) for name in names])
+    assert [case.passed for case in report.cases] == [True, False, False, False, False]
+
+
 async def test_a_workflow_gets_json_and_answers_and_no_case_can_hang_the_eval():
     @workflow
     async def times(ctx: Context, input: dict) -> dict:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -37,6 +38,12 @@ def working_seconds(events: Sequence[Event]) -> float:
     """How long a family took, less the time in which it had no worker, as after a crash."""
     ordered = sorted(events, key=lambda event: event.timestamp)
     return sum(b.timestamp - a.timestamp for a, b in pairwise(ordered) if b.type != "run.started")
+
+
+def _misspells(name: str, called: str) -> bool:
+    """By a letter at most. A tool that was not offered may be real, as refund_order is beside read_order."""
+    given, meant = Counter(name.lower()), Counter(called.lower())
+    return resembles(name, called) and ("*" in name or max((given - meant).total(), (meant - given).total()) <= 1)
 
 
 def plain_checks(case: Case, output: Any, family: Sequence[Event], cost: float | None) -> Iterator[Check]:
@@ -75,8 +82,8 @@ def plain_checks(case: Case, output: Any, family: Sequence[Event], cost: float |
         if any(call["name"] == name for call in calls):
             yield Check("not_tools", False, f"{name} was called")
         else:  # a misspelt name must not let the call that it meant slip past
-            near = [call["name"] for call in calls if name not in offered and resembles(name, call["name"])]
-            yield check("not_tools", not near, f"there is no tool {name}, and {''.join(near[:1])} was called")
+            near = [call["name"] for call in calls if name not in offered and _misspells(name, call["name"])]
+            yield check("not_tools", not near, f"no tool {name} was offered, and {''.join(near[:1])} was called")
     if case.max_cost is not None:
         spent = "the model's price is unknown" if cost is None else f"it cost ${cost:.6f}"
         yield check("max_cost", cost is not None and cost <= case.max_cost, f"{spent}; the most is ${case.max_cost:g}")
