@@ -134,11 +134,12 @@ def unfinished(tx: Transaction, program: str) -> dict[str, int]:
 
 
 def halted_before(tx: Transaction, run_id: str) -> str | None:
-    """The turn that holds up this run's conversation, if that one waits or is paused."""
+    """The turn that holds up this run's conversation, if that one is paused or waits for a person."""
     sql = """SELECT active.id FROM perdure_runs r
              JOIN perdure_conversations c ON (c.tenant, c.user_id, c.id) = (r.tenant, r.user_id, r.conversation)
              JOIN perdure_runs active ON active.id = c.active_run
-             WHERE r.id = ? AND active.turn < r.turn AND active.status IN ('waiting', 'paused')"""
+             WHERE r.id = ? AND active.turn < r.turn AND (active.status = 'paused' OR EXISTS (
+                 SELECT 1 FROM perdure_requests q WHERE q.root = active.id AND q.expires_at IS NOT NULL))"""
     return next(iter(tx.column(sql, (run_id,))), None)
 
 
