@@ -147,9 +147,11 @@ def prune(tx: Transaction, before: float, limit: int) -> int:
     tx.run("DELETE FROM perdure_files WHERE created_at < ?", (before,))  # a run has its own copy
     due = before, before, limit
     idle = tx.rows(f"SELECT tenant, user_id, id FROM perdure_conversations c WHERE {IDLE} LIMIT ?{tx.skip_locked}", due)
-    over = tx.rows(f"SELECT id FROM perdure_runs r WHERE {OVER} ORDER BY id LIMIT ?", due)
+    over = tx.column(f"SELECT id FROM perdure_runs r WHERE {OVER} ORDER BY id LIMIT ?", due)
     count = sum(erase_conversation(tx, *conversation) for conversation in idle)
-    return count + sum(_erase(tx, f"id IN ({rows.FAMILY})", root) for root in over)
+    # All at once and by their roots: to follow each family's parents, PostgreSQL may read the whole table.
+    families = f"(id IN {marks(over)} OR (parent IS NOT NULL AND root IN {marks(over)}))"
+    return count + (_erase(tx, families, over * 2) if over else 0)
 
 
 def forget(tx: Transaction, root: str) -> list[str]:
