@@ -168,6 +168,9 @@ def cancel(tx: Transaction, run_id: str) -> None:
 
 def _unfinished(tx: Transaction, run_id: str) -> Iterator[RunRow]:
     """Each is read as its turn comes, since ending an ancestor may change it."""
+    found = rows.some(tx, [run_id], tx.for_update)
+    if not any(run.dependants for run in found):  # PostgreSQL may read every open run to find a family
+        return (run for run in found if not run.ended)
     return (rows.get(tx, id) for id in rows.lock_all(tx, f"id IN ({rows.FAMILY}) AND ended_at IS NULL", (run_id,)))
 
 
