@@ -1,19 +1,24 @@
 """What stopping a run costs on a server whose statistics lag behind its tables."""
 
-from perdure import Runtime
+import pytest
+
+from perdure import Event, Runtime
 from perdure.store import lifecycle, rows
 from tests.scale.test_pruning import READ
 
 
-async def test_stopping_a_run_with_no_children_reads_no_others(postgres_url):
-    def pause(tx):
+@pytest.mark.parametrize(("stop", "status"), [("pause", "paused"), ("cancel", "cancelled")])
+async def test_stopping_a_run_with_no_children_reads_no_others(postgres_url, stop, status):
+    def stopping(tx):
         (before,) = tx.row(READ)
-        lifecycle.request_stop(tx, "r7", "pause")
+        lifecycle.request_stop(tx, "r7", stop)
         return rows.get(tx, "r7").status, tx.row(READ)[0] - before
 
-    runs = [rows.RunRow(f"r{n}", "job", f"r{n}", 1, status="waiting") for n in range(3000)]
+    family = [rows.RunRow(f"r{n}", "job", "r0", 1, parent="r0" if n else None) for n in range(3000)]
+    for run in family:
+        run.status, run.dependants = "waiting", 1  # as when it has asked a question
     async with Runtime(database=postgres_url, concurrency=0) as runtime:
-        await runtime.write(rows.insert_all, [(run, []) for run in runs])
-        status, read = await runtime.write(pause)
-    assert status == "paused"
+        await runtime.write(rows.insert_all, [(run, [Event(run.id, 1, "run.queued", 1, {})]) for run in family])
+        found, read = await runtime.write(stopping)
+    assert found == status
     assert 0 < read < 100

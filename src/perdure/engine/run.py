@@ -189,7 +189,12 @@ class Run:
             read = partial(self._worker.db.read, reads.halted_before, self.id)
             if earlier := await self._worker.at_home(persist(read)):
                 remedy = 'Decide or cancel that one, or submit with on_busy="interrupt".'
-                log.warning("Run %s is behind run %s of its conversation, which waits for a person. %s", self.id, earlier, remedy)
+                log.warning(
+                    "Run %s is behind run %s of its conversation, which waits for a person. %s",
+                    self.id,
+                    earlier,
+                    remedy,
+                )
         try:
             events = await asyncio.wait_for(self._worker.at_home(self._collect(self.id)), timeout)
         except TimeoutError:

@@ -95,7 +95,7 @@ def end(tx: Transaction, endings: Sequence[tuple[RunRow, Entry]]) -> list[list[E
     """End runs that have no unread signals, and with that tell their parents and pass their conversations on."""
     runs = [run for run, _ in endings]
     depended_on = {run.id: run for run in runs if run.dependants}
-    usages = rows.family_usages(tx, list(depended_on))
+    usages = rows.family_usages(tx, rows.parents(tx, runs))
     added = [_last_events(tx, run, ending, usages.get(run.id, run.usage)) for run, ending in endings]
     tx.insert(rows.EVENTS, rows.to_rows(event for events in added for event in events))
     rows.save(tx, *runs)
@@ -169,7 +169,7 @@ def cancel(tx: Transaction, run_id: str) -> None:
 def _unfinished(tx: Transaction, run_id: str) -> Iterator[RunRow]:
     """Each is read as its turn comes, since ending an ancestor may change it."""
     found = rows.some(tx, [run_id], tx.for_update)
-    if not any(run.dependants for run in found):  # PostgreSQL may read every open run to find a family
+    if not rows.parents(tx, found):
         return (run for run in found if not run.ended)
     return (rows.get(tx, id) for id in rows.lock_all(tx, f"id IN ({rows.FAMILY}) AND ended_at IS NULL", (run_id,)))
 

@@ -165,6 +165,12 @@ FAMILY = """WITH RECURSIVE family (id) AS (
 """The ids of a run and all its descendants."""
 
 
+def parents(tx: Transaction, runs: Iterable[RunRow]) -> list[str]:
+    """The ids of those that have children. Ask this first: to follow a family, PostgreSQL may read the whole table."""
+    ids = [run.id for run in runs if run.dependants]
+    return tx.column(f"SELECT DISTINCT parent FROM perdure_runs WHERE parent IN {marks(ids)}", ids) if ids else []
+
+
 def family(tx: Transaction, run_id: str) -> list[RunRow]:
     """A run and its descendants, ancestors first, which is the order to lock them in."""
     return select(tx, f"id IN ({FAMILY}) ORDER BY depth, id", (run_id,)) or [get(tx, run_id)]

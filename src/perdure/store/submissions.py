@@ -137,7 +137,9 @@ def _retry(tx: Transaction, failed: RunRow, new: str, root: str, parent: str | N
     require_content(events[0], "retry it")
     prefix = retry_prefix(events)
     settled = {event.key for event in prefix if event.type == "child.completed"}
-    own_children = {child.id: child for child in rows.select(tx, f"parent IN ({_TRIES})", (failed.id,))}
+    has_children = any(event.type == "child.started" for event in prefix)  # most members of a family have none
+    found = rows.select(tx, f"parent IN ({_TRIES})", (failed.id,)) if has_children else ()
+    own_children = {child.id: child for child in found}
     inherited: list[Entry] = []
     children: list[tuple[RunRow, str]] = []
     for event in prefix:
