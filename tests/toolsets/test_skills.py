@@ -95,7 +95,7 @@ def test_skills_from_git(root, tmp_path, monkeypatch):
     def policy(**options):
         return Skills.from_git(root.as_uri(), path="shop", **options).read_skill_file("refunds", "ref/policy.md")
 
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("PERDURE_CACHE_DIR", str(tmp_path / "cache"))
     plant(tmp_path, {"private/SKILL.md": REFUNDS.replace("refunds", "private")})
     (root / "link").symlink_to(tmp_path / "private")
     for command in ["init", "-q"], ["add", "."], ["commit", "-qm", "One"], ["tag", "v1"]:
@@ -109,6 +109,7 @@ def test_skills_from_git(root, tmp_path, monkeypatch):
         policy(ref="v2")
     shutil.rmtree(root)
     assert policy(ref=first) == "Ten days."
+    assert list(tmp_path.glob("cache/skills/*/shop/refunds/SKILL.md"))
     with pytest.raises(UsageError, match="could not fetch") as caught:
         Skills.from_git(f"file://me:MARKER@{root}")
     assert "MARKER" not in str(caught.value)

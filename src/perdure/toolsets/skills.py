@@ -12,7 +12,7 @@ from pathlib import Path
 
 import yaml
 
-from perdure import Media, Tool, ToolError, UsageError
+from perdure import Media, Tool, ToolError, UsageError, cache_directory
 from perdure.agent.tool_search import Ranking
 from perdure.core.jsontext import digest
 from perdure.toolsets.files import Files
@@ -166,7 +166,7 @@ def _checkout(url: str, ref: str) -> Path:
     listed = ref if re.fullmatch(r"[0-9a-f]{40}", ref) else git("ls-remote", "--", url, ref)
     if not listed:
         raise UsageError(f"The repository has no branch or tag {ref!r}. Give one, or a commit's full id.")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "perdure", "skills")
+    cache = cache_directory() / "skills"
     if not (target := cache / digest(listed)).exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
