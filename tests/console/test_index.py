@@ -13,6 +13,7 @@ from perdure.api import Api, Request, Settings, queries
 from perdure.api.console import indexing, listing
 from perdure.core.audience import Identity
 from perdure.core.errors import ModelError
+from perdure.hooks import Budget
 from perdure.testing import Clock, ScriptedModel, call
 from tests.world import until
 
@@ -162,6 +163,17 @@ async def test_totals_equal_the_runs_and_count_each_once_under_two_servers(runti
         ]
         assert (await get("charts", by="user", window="24h"))["all"]["total"]["volume"] == 26
         assert (await get("charts", by="user", window="1h"))["all"]["total"]["volume"] == 6
+
+
+async def test_a_call_that_a_budget_refused_is_no_failure_of_the_model(clock):
+    thrifty = _agent("thrifty", tools=[_agent("helper")], hooks=[Budget(calls=1)])
+    async with Runtime([thrifty], database="memory:") as runtime, console(runtime) as get:
+        for text in "delegate", "broken":
+            await runtime.submit(thrifty, text)
+        await runtime.drain()
+        assert {run.error_code for run in await runtime.runs()} == {"budget_exceeded", "bad_request"}
+        (line,) = (await get("charts", by="model"))["lines"]
+        assert (line["name"], line["total"]["volume"], line["total"]["failures"]) == ("m:thrifty", 2, 1)
 
 
 async def test_percentiles_are_within_two_percent(clock):

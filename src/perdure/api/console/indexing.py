@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, takewhile
-from typing import Any
+from typing import Any, get_args
 from zlib import crc32
 
 from pydantic_core import from_json
@@ -24,6 +24,7 @@ from perdure.api.console.listing import Listed
 from perdure.api.console.totals import Counts, Key, Series, Total
 from perdure.core import clock
 from perdure.core.audience import ANONYMOUS
+from perdure.core.errors import ModelErrorCode
 from perdure.core.failures import describe
 from perdure.core.limits import NAME_CHARS
 from perdure.engine.runtime import Runtime
@@ -36,6 +37,7 @@ log = logging.getLogger("perdure.api")
 _IDLE_SECONDS = 5
 _BATCH_RUNS, _BATCH_EVENTS = 200, 5_000
 _EVENT_CHARS, _SEARCHED_CHARS = 20_000, 20_000
+_FAULTS_OF_MODELS = "error", *get_args(ModelErrorCode)
 _SEARCHED = {
     "run.queued": ("input",),
     "message.received": ("message",),
@@ -109,6 +111,8 @@ class _Reading:
             self.inherited = data.get("inherited", 0)
         elif type.startswith("model.") and "usage" in data and seq > self.inherited:  # its origin paid for the others
             usage, failed = data["usage"], type == "model.failed"
+            if failed and not usage["input_tokens"] and data["error"]["code"] not in _FAULTS_OF_MODELS:
+                return  # a budget or a hook refused it, so no model was called
             counts = _counts(failed, usage["cost"], usage["input_tokens"], usage["output_tokens"])
             model = "".join(filter(str.isprintable, data["model"][:NAME_CHARS]))  # a provider wrote it
             self.calls.append((model, Total.of(counts, None if failed else data["seconds"])))
