@@ -78,7 +78,9 @@ function Console() {
   const { perform } = useAction();
   const place = `${address.page}/${address.id}`;
   useEffect(() => scrollTo(0, 0), [place, address.query.cursor]);
-  if (!session) return error ? <SignIn refusal={error.status === 401 ? undefined : error.message} /> : null;
+  // A visitor with a chat session is refused as an end user, which is no news to them.
+  const expected = error?.status === 401 || error?.code === "forbidden";
+  if (!session) return error ? <SignIn refusal={expected ? undefined : error.message} /> : null;
   const offered = (page: string) => !(session.tenant && ["workers", "evals"].includes(page));
   return (
     <div class="frame">

@@ -89,6 +89,14 @@ def test_signing_in_and_out(browser, site):
         expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
 
 
+def test_an_end_user_is_asked_to_sign_in_and_shown_no_error(browser, site):
+    with browser.new_context(extra_http_headers={"authorization": site.ada.headers["authorization"]}) as theirs:
+        page = theirs.new_page()
+        page.goto(f"{site.url}/console")
+        expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
+        assert page.get_by_role("alert").count() == 0
+
+
 def test_runs_are_filtered_searched_and_exported_and_new_ones_appear(visit, site):
     page = visit("runs")
     rows = page.locator("tbody tr")

@@ -27,7 +27,7 @@ def console_route(path: str, *, returns: Any = dict[str, Any], **details: Any) -
         async def checked(call: Call, **values: Any) -> Any:
             _check_served(call)
             if callable(check := call.api.settings.console) and await invoke(check, call.identity) is not True:
-                raise Problem(403, "forbidden", "You are an operator, but may not use the console.")
+                raise Problem(403, "console_not_allowed", "You are an operator, but may not use the console.")
             return await handler(call, **values)
 
         route("GET", f"/console{path}", who="operator", returns=returns, **details)(checked)
