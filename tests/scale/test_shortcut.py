@@ -26,7 +26,7 @@ def receipts(monkeypatch):
     seen, append = [], shortcut.Shortcut.append
 
     async def noting(self, write):
-        if not (receipt := await append(self, write)) and not self._connecting.done():
+        if not (receipt := await append(self, write)) and self._connecting and not self._connecting.done():
             await self._connecting
             receipt = await append(self, write)
         seen.append(receipt)
@@ -57,12 +57,13 @@ async def finish(runtime):
     return result.output
 
 
-async def test_events_that_are_too_large_for_jsonb_go_as_json(postgres_url, monkeypatch):
+async def test_events_that_are_too_large_for_jsonb_go_as_json(postgres_url, monkeypatch, receipts):
     monkeypatch.setattr("perdure.store.postgres._JSONB_CHARS", 0)
     assert "jsonb" not in in_one(leases.fence([]))[0]
     texts = ["", 'it\'s \\ "$1" ? \x00 é 🙂', 0.1] * (STEPS // 3)
     async with Runtime([counting([], texts.__getitem__)], database=postgres_url) as runtime:
         assert await finish(runtime) == texts
+    assert not any(receipts)
 
 
 async def test_any_text_of_any_size_is_stored_as_it_was(postgres_url, receipts):

@@ -17,6 +17,7 @@ from perdure.store.line import Line
 from perdure.store.postgres import READ_COMMITTED, in_one, numbered, session_settings
 
 _RECONNECT_SECONDS, _PLAN_SECONDS = 10, 2
+_APPEND, _ = in_one(leases.fence([]))
 
 
 class Shortcut:
@@ -29,11 +30,13 @@ class Shortcut:
 
     async def append(self, write: leases.Write) -> leases.Receipt | None:
         sql, values = in_one(leases.fence([write]))
+        if sql != _APPEND:  # a very large one takes another statement
+            return None
         if not (line := self._line) or line.closed.is_set():
             if time.monotonic() > self._connect_at and (not self._connecting or self._connecting.done()):
                 # No write waits for this: a full pool or proxy keeps a new connection waiting for minutes.
                 self._connect_at = time.monotonic() + _RECONNECT_SECONDS
-                self._connecting = asyncio.create_task(self._connect(sql), context=Context())
+                self._connecting = asyncio.create_task(self._connect(), context=Context())
             return None
         if line.loop is not asyncio.get_running_loop():  # the worker has moved
             return None
@@ -46,12 +49,12 @@ class Shortcut:
             return None
         return leases.Receipt(*rows[0][1:]) if rows else None
 
-    async def _connect(self, sql: str) -> None:
+    async def _connect(self) -> None:
         with suppress(psycopg.Error, OSError):
             line = await Line.open(self._url)
             if line.direct and self._connect_at < math.inf:
                 await line.ask(line.libpq.send_query, ";".join(f"SET {each}" for each in self._settings).encode())
-                await line.ask(line.libpq.send_prepare, b"append", numbered(sql))
+                await line.ask(line.libpq.send_prepare, b"append", numbered(_APPEND))
                 self._line = line
             else:  # a pooler keeps nothing prepared, or the database has closed meanwhile
                 self._connect_at = math.inf
