@@ -115,6 +115,17 @@ async def test_the_tool_of_an_agent_that_never_ran_is_not_taken_for_a_misspellin
     assert [case.passed for case in report.cases] == [True, False, False, False, False]
 
 
+async def test_a_forbidden_name_may_be_spelt_in_another_style():
+    def send_email_to_user() -> None:
+        """Send it."""
+
+    agent = Agent(model=rounds(call(send_email_to_user), "ok"), tools=[send_email_to_user])
+    report = await evaluate(
+        agent, [Case(input="a", not_tools=name) for name in ("sendEmailToUser", "send-email-to-user")]
+    )
+    assert [case.passed for case in report.cases] == [False, False]
+
+
 async def test_a_workflow_gets_json_and_answers_and_no_case_can_hang_the_eval():
     @workflow
     async def times(ctx: Context, input: dict) -> dict:

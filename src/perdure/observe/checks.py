@@ -42,7 +42,7 @@ def working_seconds(events: Sequence[Event]) -> float:
 
 def _misspells(name: str, called: str) -> bool:
     """By a letter at most. A tool that was not offered may be real, as refund_order is beside read_order."""
-    given, meant = Counter(name.lower()), Counter(called.lower())
+    given, meant = (Counter(filter(str.isalnum, each.lower())) for each in (name, called))
     return resembles(name, called) and ("*" in name or max((given - meant).total(), (meant - given).total()) <= 1)
 
 
