@@ -238,6 +238,7 @@ def test_a_burst_of_logins_under_asgi_takes_few_connections(postgres, postgres_u
             until(lambda: blocked() >= 16)
             time.sleep(0.3)  # for any that would come after
             assert blocked() == 16
+            assert site.caller(cookie="theme=dark").get("/health").status_code == 200  # it has no login to look up
         assert {answer.status_code for answer in answers} == {200}
 
 

@@ -17,6 +17,7 @@ from urllib.parse import quote, unquote
 
 import django
 from asgiref.sync import async_to_sync, sync_to_async
+from django.apps import apps
 from django.conf import settings
 from django.core.handlers.asgi import ASGIRequest
 from django.db import InterfaceError, OperationalError, connections
@@ -123,7 +124,8 @@ def _translate(request: HttpRequest, path: str) -> Request:
 
 def _vouch_in_turn(request: HttpRequest) -> Identity | None:
     """Under ASGI each request has a thread, and so a connection. A burst of logins would use up the database's."""
-    has_login = request.COOKIES or "authorization" in request.headers
+    has_token = "authorization" in request.headers and apps.is_installed("rest_framework")
+    has_login = has_token or settings.SESSION_COOKIE_NAME in request.COOKIES
     # A connection that is open already may be in a transaction, or be the one that others wait for in a pool.
     if not has_login or any(each.connection for each in connections.all(initialized_only=True)):
         return vouch(request)
