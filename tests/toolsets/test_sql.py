@@ -122,6 +122,23 @@ def test_denied_tables_are_not_read_by_any_route(url):
         assert "MARKER" not in str(caught.value)
 
 
+@pytest.mark.parametrize("name", ["staf", "salary", "main.staff", "staff.salery"])
+def test_a_denied_name_that_matches_nothing_leaves_nothing_open(url, name):
+    with pytest.raises(UsageError, match=f"names '{name}'"):
+        SQL(url, deny=[name]).query("SELECT * FROM staff")
+    sql = SQL(url, deny=iter(["Staff", "users.ID", "payroll.salary", "absent*"]))
+    assert sql.query("SELECT count(*) FROM artists")["rows"] == [[3]]
+
+
+def test_a_misspelt_name_in_quotes_is_not_taken_for_text(url):
+    sql = SQL(url)
+    for query in 'SELECT sum("ib") FROM artists', """SELECT '"', 1 /* " */ FROM artists WHERE"ib"<>'x' -- '""":
+        with pytest.raises(ToolError, match=r"column.* .?ib"):
+            sql.query(query)
+    found = sql.query("""SELECT sum("artist") "a`""b", '"ib"' AS c FROM "Odd ""Name" -- "ib\"""")
+    assert found == {"columns": ['a`"b', "c"], "rows": [[1, '"ib"']]}
+
+
 def test_passwords_are_off_limits_in_a_table_of_any_name(url):
     for statement in [
         "SELECT * FROM users",

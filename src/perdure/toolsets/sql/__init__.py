@@ -1,8 +1,8 @@
 """Questions for a SQL database. The database itself refuses every write: no statement is judged by its text."""
 
 import os
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
@@ -48,6 +48,8 @@ class SQL:
     ) -> None:
         if str in (type(deny), type(allow)) or min(max_rows, max_chars, max_value_chars, timeout) <= 0:
             raise UsageError("SQL needs limits above 0, and lists of globs for `deny` and `allow`.")
+        deny = tuple(deny)
+        self._named = [name for name in deny if not set(name) & set("*?[")]
         self._bounds = Bounds(max_rows, max_chars, max_value_chars, timeout, (*SECRET_TABLES, *deny), tuple(allow))
         self._database = database
         self._connect = None if callable(database) else _connector(database)
@@ -90,8 +92,19 @@ class SQL:
             rows.append(row)
         return {"columns": columns, "rows": rows}
 
-    def _session(self, ctx: Context | None) -> AbstractContextManager[Session]:
-        """A new connection for each call, so that nothing a statement sets or locks outlives it."""
+    @contextmanager
+    def _session(self, ctx: Context | None) -> Iterator[Session]:
+        with self._connection(ctx) as session:
+            for name in self._named:  # one that is misspelt, or was renamed, would leave open what it meant to close
+                if not session.has(name):
+                    raise UsageError(
+                        f"`deny` names {name!r}, which this database does not have. Write 'table', 'table.column' or "
+                        "'*.column'. For one that may be absent, use a glob."
+                    )
+            yield session
+
+    def _connection(self, ctx: Context | None) -> AbstractContextManager[Session]:
+        """A new one for each call, so that nothing a statement sets or locks outlives it."""
         if self._connect:
             return self._connect(self._bounds)
         if ctx is None or not callable(self._database):

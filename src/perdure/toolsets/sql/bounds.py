@@ -15,7 +15,7 @@ SECRET_TABLES = (
 )
 """They hold every user's runs, logins, passwords and tokens."""
 SECRET_COLUMNS = (
-    *("*password", "passwd", "password*hash", "password*digest", "*secret", "*token"),
+    *("*password", "passwd", "pwd", "password*hash", "password*digest", "*secret", "*token"),
     *("session*key", "secret*key", "private*key", "*api*key"),
 )
 """But for numbers and flags, such as `cost_per_token` and `has_password`."""

@@ -32,6 +32,12 @@ SELECT nspname, relname, c.oid::regclass::text FROM pg_class c JOIN pg_namespace
 WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND NOT relispartition AND nspname !~ '^(pg_|information_schema$)'
 AND has_schema_privilege(n.oid, 'USAGE') AND has_any_column_privilege(c.oid, 'SELECT') ORDER BY 3
 """
+_HAS = """
+SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+WHERE lower(%(name)s) IN (lower(relname), lower(nspname || '.' || relname))
+OR (starts_with(lower(%(name)s), lower(relname) || '.') AND EXISTS (
+    SELECT FROM pg_attribute WHERE attrelid = c.oid AND lower(relname || '.' || attname) = lower(%(name)s)))
+"""
 _DEFINITION = """
 SELECT line FROM (
     SELECT attnum, concat_ws(' ', quote_ident(attname), format_type(atttypid, atttypmod),
@@ -81,6 +87,10 @@ class Postgres:
 
     def tables(self) -> dict[str, str]:
         return {sql: sql for *name, sql in self._connection.execute(_TABLES) if not self._denies(*name)}
+
+    def has(self, name: str) -> bool:
+        """Whether it is a table, with its schema or not, or a column of one."""
+        return self._connection.execute(_HAS, {"name": name}).rowcount > 0
 
     def describe(self, table: str) -> str:
         lines = ",\n".join(f"    {line}" for (line,) in self._connection.execute(_DEFINITION, {"table": table}))

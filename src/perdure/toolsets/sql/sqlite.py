@@ -15,6 +15,11 @@ from perdure.toolsets.sql.bounds import CUT, READ_ONLY, Bounds
 _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
 _PRAGMAS = ("table_info", "table_xinfo", "foreign_key_list", "index_list", "index_info", "data_version")
 _QUOTES = re.compile(r"""["'`]""")
+_TOKENS = re.compile(r"""(?s)"((?:[^"]|"")*+)"|'[^']*'?|`[^`]*`?|\[[^\]]*\]?|--[^\n]*|/\*.*?(?:\*/|\Z)""")
+_NAMES = """
+SELECT name FROM sqlite_master UNION SELECT t.name || '.' || c.name
+FROM sqlite_master t, pragma_table_xinfo(t.name) c WHERE t.name = ? COLLATE NOCASE
+"""
 _NUMERIC = """
 SELECT t.name, c.name FROM sqlite_master t, pragma_table_xinfo(t.name) c WHERE t.type = 'table' AND rootpage > 0
 AND (c.type LIKE '%int%' OR lower(substr(c.type, 1, 4)) IN ('bool', 'real', 'floa', 'doub', 'nume', 'deci'))
@@ -53,6 +58,11 @@ class SQLite:
         )
         return {name: quoted for name, quoted in names if not self._bounds.denies(name)}
 
+    def has(self, name: str) -> bool:
+        """Whether it is a table, or a column of one."""
+        names = self._connection.execute(_NAMES, (name.rpartition(".")[0],))
+        return any(each.lower() == name.lower() for (each,) in names)
+
     def describe(self, table: str) -> str:
         statements = self._connection.execute(
             "SELECT sql FROM sqlite_master WHERE printf('\"%w\"', tbl_name) = ? AND type != 'trigger' AND sql > ''",
@@ -65,10 +75,26 @@ class SQLite:
         if re.search(r"(?i)(using|natural)\b", sql):
             self._check_joins(_QUOTES.sub("", sql).lower())
         self._connection.set_authorizer(self._authorize)
+        if '"' in sql:
+            self._check_quoted(sql)
         cursor = self._connection.execute(sql)
         if not cursor.description:
             raise ToolError(READ_ONLY)
         return [column[0] for column in cursor.description], (list(map(self._shown, row)) for row in cursor)
+
+    def _check_quoted(self, sql: str) -> None:
+        """SQLite takes a misspelt "name" for a text, and so sums it as 0. In backticks it is always a name."""
+
+        def in_backticks(token: re.Match[str]) -> str:
+            return token[0] if token[1] is None else " `{}` ".format(token[1].replace("`", "``").replace('""', '"'))
+
+        try:
+            self._connection.execute(f"EXPLAIN {_TOKENS.sub(in_backticks, sql)}")
+        except sqlite3.Error as error:  # the statement itself reports any other
+            if "no such column" in str(error):
+                raise ToolError(
+                    f"SQLite says: {error}. Double quotes are for names, and single ones for text."
+                ) from None
 
     def _check_joins(self, sql: str) -> None:
         """SQLite does not ask the authorizer about the columns that USING or NATURAL joins on."""
