@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import rgapi
@@ -207,6 +208,15 @@ def test_more_can_be_denied(root):
     assert files.glob("*") == "a.txt"
     with pytest.raises(UsageError, match="list of globs"):
         Files(root, deny="*.py")
+
+
+def test_a_denied_path_may_be_one_of_this_machine(root, monkeypatch):
+    monkeypatch.chdir(root.parent)
+    everything = Files(root).glob("*").splitlines()
+    assert "a.txt" in everything
+    for path in root / "a.txt", str(root / "a.*"), f"{root.name}/a.txt", Path("a.txt"):
+        assert Files(root, deny=[path]).glob("*").splitlines() == [name for name in everything if name != "a.txt"]
+        assert "a.txt" not in Files({"docs": ReadOnly(root)}, deny=[path]).glob("*")
 
 
 @pytest.mark.parametrize(

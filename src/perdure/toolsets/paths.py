@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -55,8 +55,6 @@ class Secrets:
     """The usual homes of secrets, and the globs in `deny`. Case is ignored, as some file systems ignore it."""
 
     def __init__(self, deny: Iterable[str] = (), prefix: str = "") -> None:
-        if isinstance(deny, str):
-            raise UsageError(f"`deny` must be a list of globs, as in deny=[{deny!r}].")
         self._deny, self._prefix = tuple(deny), prefix
         self.regex = _any_of((*SECRETS, *self._deny))
         """Matches templates too, so it is only for a quick first pass."""
@@ -69,6 +67,20 @@ class Secrets:
         if re.search(_any_of(SECRETS), re.sub(_TEMPLATES, "template", path)):
             return True
         return bool(self._deny) and any(re.search(_any_of(self._deny), name) for name in (path, self._prefix + path))
+
+
+def globs_in(roots: Mapping[str, object], deny: Iterable[str | os.PathLike[str]]) -> list[str]:
+    """`deny`, and again from its root each that leads into one as a path of this machine. Roots go by their prefix."""
+    if isinstance(deny, str | os.PathLike):
+        raise UsageError(f"`deny` must be a list of globs, as in deny=[{deny!r}].")
+    globs = [os.fspath(glob) for glob in deny]
+    paths = [Path(os.path.realpath(os.path.expanduser(glob))) for glob in globs]
+    return globs + [
+        Path("/", prefix, path.relative_to(root)).as_posix()
+        for prefix, root in roots.items()
+        for path in paths
+        if isinstance(root, Path) and root in path.parents
+    ]
 
 
 @cache

@@ -22,7 +22,7 @@ from pydantic import Field
 from perdure import Context, Tool, ToolError, UsageError, invoke
 from perdure.agent.tools import Approval
 from perdure.toolsets.output import Bounded
-from perdure.toolsets.paths import Root, Secrets, folder, own_databases, past_unreadable
+from perdure.toolsets.paths import Root, Secrets, folder, globs_in, own_databases, past_unreadable
 
 _INHERITED = ("PATH", "LANG", "LC_ALL", "TZ", "VIRTUAL_ENV")
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
@@ -78,14 +78,14 @@ class Shell:
         env: Mapping[str, str] | None = None,
         readable: Iterable[str | Path] = (),
         writable: Iterable[str | Path] = (),
-        deny: Iterable[str] = (),
+        deny: Iterable[str | os.PathLike[str]] = (),
     ) -> None:
         if timeout <= 0 or isinstance(readable, str) or isinstance(writable, str):
             raise UsageError("Shell needs a timeout above 0, and lists of folders for `readable` and `writable`.")
         self._root = root if callable(root) else folder(root, None)
         self._timeout, self._max_output_chars, self._env = timeout, max_output_chars, dict(env or {})
         self._max_memory_bytes = max_memory_bytes or psutil.virtual_memory().total // 2
-        self._sandbox, self._network, self._secrets = sandbox, network, Secrets(deny)
+        self._sandbox, self._network, self._secrets = sandbox, network, Secrets(globs_in({"": self._root}, deny))
         self._more = dict.fromkeys((folder(path, None) for path in readable), "--ro-bind")
         self._more |= dict.fromkeys((folder(path, None) for path in writable), "--bind")
         if sandbox and not self.sandboxed:

@@ -20,7 +20,7 @@ from perdure.toolsets.files import edits as text
 from perdure.toolsets.files.backends import Backend, Disk, InState, joined
 from perdure.toolsets.files.edits import LineEdit
 from perdure.toolsets.files.searching import matches
-from perdure.toolsets.paths import Root, Secrets, folder, glob_regex
+from perdure.toolsets.paths import Root, Secrets, folder, glob_regex, globs_in
 
 __all__ = ["Files", "LineEdit", "ReadOnly", "RunState"]
 
@@ -63,7 +63,7 @@ class Files:
         root: Place | Mapping[str, Place] = ".",
         *,
         permissions: Permissions = "default",
-        deny: Iterable[str] = (),
+        deny: Iterable[str | os.PathLike[str]] = (),
         max_bytes: int = 10 * 2**20,
     ) -> None:
         if permissions not in get_args(Permissions):
@@ -73,7 +73,8 @@ class Files:
         if any("/" in prefix for prefix in self._places):
             raise UsageError("A prefix is the name of one top-level folder, such as 'scratch', or '' for the rest.")
         self._permissions, self._max_bytes = permissions, max_bytes
-        self._secrets = Secrets(deny)
+        roots = {prefix: place.root if isinstance(place, ReadOnly) else place for prefix, place in self._places.items()}
+        self._secrets = Secrets(globs_in(roots, deny))
         reads = partial(Tool, idempotent=True, approval=permissions == "strict")
         writes = partial(Tool, sequential=True, approval=self._needs_approval)
         self.tools = [reads(self.ls), reads(self.read_file), reads(self.glob), reads(self.grep)]
