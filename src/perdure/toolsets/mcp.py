@@ -18,7 +18,7 @@ from perdure.core.errors import missing_extra
 from perdure.core.jsontext import digest, plain
 from perdure.core.model import ToolSpec
 from perdure.toolsets.mcp_servers import Server, servers_in
-from perdure.toolsets.selection import Selection
+from perdure.toolsets.selection import Selection, matches
 from perdure.toolsets.service import PerRun, base_of, for_run, paged
 
 if TYPE_CHECKING:
@@ -139,6 +139,10 @@ class MCP:
             link.tools = link.tools or [self._stand_in(server, prefix)]
             link.fresh_until = monotonic() + _RETRY_SECONDS
             return problem
+        names = [name for tool in listed for name in (tool.name, prefix + tool.name)]
+        for pattern in self._selection.exclude if len(self._servers) == 1 and not link.tools else ():
+            if not matches([pattern], names):
+                _log.warning("`exclude` names %r, which matches no tool of the MCP server %r.", pattern, server.name)
         by_name = {tool.name: tool for tool in listed if self._selection.takes(tool.name, prefix + tool.name)}
         link.tools = [self._tool(server, prefix, tool) for tool in by_name.values()]
         link.fresh_until = monotonic() + _FRESH_SECONDS

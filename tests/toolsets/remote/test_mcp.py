@@ -107,6 +107,11 @@ async def test_only_what_changes_something_needs_approval(shop, connect):
     ]
 
 
+async def test_an_exclusion_that_matches_nothing_is_pointed_out(shop, connect, caplog):
+    assert "refund" in await offered(connect(shop.url, exclude=["refnud", "add"]))
+    assert [record.args[0] for record in caplog.records if "exclude" in record.msg] == ["refnud"]
+
+
 async def test_each_user_has_their_own_credentials(shop, connect):
     toolset = connect(shop.url, headers={"Authorization": lambda ctx: f"Bearer {ctx.user}"}, max_connections=2)
     users = ["ada", "bob", "cy", "ada", "a-long-secret"]
