@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 from contextlib import suppress
@@ -164,6 +165,15 @@ def test_a_worker_that_cannot_start_fails_once(perdure, words, cause):
     (perdure.folder / "jobs.py").write_text(APP)
     (perdure.folder / "broken").touch()
     assert perdure("worker", *words, "--processes", "3", code=1)[1].count(cause) == 1
+
+
+def test_a_mistake_in_a_schedule_is_pointed_out(perdure):
+    idle = "from perdure import Schedule\nnightly = Schedule('nightly', '0 3 * * *', slow{})\n"
+    (perdure.folder / "jobs.py").write_text(APP + idle.format(", tz='Europe/Oslo'"))
+    assert re.search("no option 'tz'.*timezone", perdure("worker", "jobs.py", code=1)[1])
+    (perdure.folder / "jobs.py").write_text(APP + idle.format(""))
+    said = perdure("worker", "jobs.py", "--database", "mysql:", code=1)[1]
+    assert "'nightly' is in no runtime" in said
 
 
 def test_other_commands_use_the_apps_runtime(perdure):

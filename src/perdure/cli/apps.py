@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
 
-from perdure import Agent, Limits, Run, Runtime, UsageError, Workflow, models
+from perdure import Agent, Limits, Run, Runtime, Schedule, UsageError, Workflow, models
 from perdure.cli.terminal import note, printed, say, write_json
 from perdure.core.failures import describe, mask_secrets
 from perdure.discovery import failed_at, top_level
@@ -107,6 +107,14 @@ def load(app: str, *, as_written: bool = False) -> App:
     register(programs, found)  # refuses two of one name
     found += [program for program in listed if isinstance(program, Agent | Workflow)]
     return App({program.name: program for program in found}, runtime)
+
+
+def note_idle_schedules(app: str) -> None:
+    runtime = own_runtime(app)
+    for schedule in top_level(module_of(app), Schedule):
+        if not (runtime and schedule in runtime.schedules):
+            remedy = "Add to the app: runtime = Runtime(schedules=[...])"
+            note(f"Schedule {schedule.name!r} is in no runtime, so it will not fire. {remedy}", "yellow")
 
 
 def _as_written(program: Any) -> Any:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from perdure import UsageError
-from perdure.cli.apps import database_option, load, prepare_models, server_of
+from perdure.cli.apps import database_option, load, note_idle_schedules, prepare_models, server_of
 from perdure.cli.logs import start_logging
 from perdure.cli.terminal import write
 from perdure.core.errors import missing_extra
@@ -83,6 +83,7 @@ def serve(
 def _server(app: str) -> "Server":
     from perdure.server import Server
 
+    note_idle_schedules(app)
     if server := server_of(app):
         return server
     found, own = load(app, as_written=True)

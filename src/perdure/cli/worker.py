@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from perdure import Runtime, UsageError
-from perdure.cli.apps import database_option, json_option, load, opened, prepare_models
+from perdure.cli.apps import database_option, json_option, load, note_idle_schedules, opened, prepare_models
 from perdure.cli.terminal import note, table, write_json
 from perdure.core.ids import check_name
 from perdure.store.database import database_url
@@ -48,6 +48,7 @@ def _work(link: Link, app: str, database: str | None, concurrency: int | None, q
     runtime.concurrency = concurrency or runtime.concurrency
     if database_url(runtime.database) == "memory:":
         raise UsageError("Nothing can submit to a worker whose database is in memory. Pass --database URL.")
+    note_idle_schedules(app)
     prepare_models(runtime)
     link.work(runtime)
 

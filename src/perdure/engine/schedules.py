@@ -14,7 +14,7 @@ from perdure.core.failures import describe
 from perdure.core.ids import check_name
 from perdure.engine.journal import log, persist
 from perdure.engine.program import HasProgram, Program
-from perdure.engine.submitting import SubmitOptions, new_submission
+from perdure.engine.submitting import SubmitOptions, check_options, new_submission
 from perdure.engine.worker import Worker
 from perdure.store import sweeps
 from perdure.store.database import Database
@@ -42,6 +42,7 @@ class Schedule:
     ) -> None:
         import cronsim
 
+        check_options(options, SubmitOptions.__optional_keys__ | {"timezone"})
         self.name, self.cron, self.program = check_name("schedule's name", name), cron, program
         self.input, self.options, self.timezone = input, options, timezone
         if options.get("idempotency_key"):
