@@ -47,6 +47,17 @@ def test_sigterm_hands_over_and_other_commands_leave_the_run_alone(perdure):
     assert perdure("runs", "resume", first["id"])[0] == "First.\n"
 
 
+def test_a_tenants_user_does_not_pass_for_erased_without_the_tenant(perdure):
+    perdure.provider.add("One.", "Two.")
+    erase = "runs", "erase", "--user", "al", "--yes"
+    perdure("run", "--app", "shop.py", "--tenant", "acme", "--user", "al", "Hello")
+    assert "Nothing was erased. There is a user 'al' in the tenant 'acme'" in perdure(*erase, code=1)[1]
+    perdure("run", "--app", "shop.py", "--user", "al", "Hello")
+    out, err = perdure(*erase)
+    assert out == "Erased 1 run.\n" and "'acme'" in err
+    assert [perdure.json(*erase, *tenant)["erased"] for tenant in (["--tenant", "acme"], [])] == [1, 0]
+
+
 def test_deny_fork_export_import_and_erase(perdure):
     perdure.provider.add(calls(refund={"order": 7}), "Sorry.", "Again, no.")
     perdure("run", "--app", "shop.py", "-c", "c1", "Refund", code=3)

@@ -21,6 +21,8 @@ from perdure.cli.follow import follow, footer, info_json, option_for, request_te
 from perdure.cli.terminal import ask, can_ask, count, local_time, money, note, say, table, write_json
 from perdure.cli.view import View
 from perdure.core.events import ENDED, Status
+from perdure.core.ids import check_name
+from perdure.store import erasure
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 run_argument = click.argument("run")
@@ -94,7 +96,8 @@ def _request(door: Door, run: Run, kind: str, id: str | None) -> Pending:
 
 def _unended(door: Door, run: Run) -> Run:
     if (status := door.sync(run.status())) in ENDED:
-        raise Conflict(f"Run {run.id} is already {status}. To go on from it, use `runs retry` or `runs fork`.")
+        way = "`runs fork`" if status == "completed" else "`runs retry` or `runs fork`"
+        raise Conflict(f"Run {run.id} is already {status}. To go on from it, use {way}.")
     return run
 
 
@@ -303,6 +306,13 @@ def erase(door: Door, yes: bool, **whose: str | None) -> None:
     """Erase a conversation, or all that belongs to a user."""
     if not (whose["user"] or whose["conversation"]):
         raise click.UsageError("Say what to erase, with --user or --conversation.")
+    if whose["user"] and not whose["tenant"]:
+        tenants = door.sync(door.runtime.read(erasure.tenants_of, check_name("user", whose["user"])))
+        if others := ", ".join(repr(tenant) for tenant in tenants[:10] if tenant):
+            elsewhere = f"There is a user {whose['user']!r} in the tenant {others}. To erase that one, add --tenant."
+            if "" not in tenants:
+                raise UsageError(f"Nothing was erased. {elsewhere}")
+            note(elsewhere, "yellow")
     owner = ", ".join(f"{key} {value!r}" for key, value in whose.items() if value)
     _erase(door, f"every run of {owner}", yes, lambda: door.runtime.erase(**whose))
 

@@ -14,20 +14,12 @@ from django.utils import timezone, translation
 from perdure.core.audience import Identity
 from perdure.django import conf, database
 from perdure.engine.context import Context
-from perdure.store import erasure, tables
+from perdure.store import erasure
 from perdure.store.transaction import Transaction
 
 OPERATE = "perdure.operate"
 LOCALE = "django"
 """The key in a run's metadata."""
-_BY_OWNER = {f"perdure_{name}" for name in ("runs", "files", "spent", "entries", "blocks", "documents", "chunks")}
-"""The tables with an index that begins with tenant and user."""
-_SKIPPING = """WITH RECURSIVE found (each_tenant) AS (
-                   SELECT min(tenant) FROM {0} UNION ALL
-                   SELECT (SELECT min(tenant) FROM {0} WHERE tenant > each_tenant) FROM found
-                   WHERE each_tenant IS NOT NULL)
-               SELECT each_tenant FROM found
-               WHERE (SELECT min(user_id) FROM {0} WHERE tenant = each_tenant AND user_id >= ?) = ?"""
 
 
 def get_user(ctx: Context) -> Any:
@@ -90,12 +82,5 @@ def erase(instance: Any, using: str, **_: Any) -> None:
 
 
 def _erase_everywhere(tx: Transaction, user: str) -> None:
-    """In every tenant, as a user may have moved. Where an index allows, it skips from one tenant to the next."""
-    tenants = set()
-    for table in "perdure_runs", "perdure_files", "perdure_spent", *tables.owned(tx):
-        if table in _BY_OWNER:
-            tenants.update(tx.rows(_SKIPPING.format(table), (user, user)))
-        else:
-            tenants.update(tx.rows(f"SELECT DISTINCT tenant FROM {table} WHERE user_id = ?", (user,)))
-    for (tenant,) in sorted(tenants):
+    for tenant in erasure.tenants_of(tx, user):  # a user may have moved
         erasure.erase_user(tx, tenant, user)

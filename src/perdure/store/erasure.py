@@ -21,6 +21,14 @@ IDLE = f"""c.updated_at < ? AND c.active_run IS NULL
     AND NOT EXISTS (SELECT 1 FROM perdure_runs m
                     WHERE m.tenant = c.tenant AND m.user_id = c.user_id AND m.conversation = c.id AND {_NEEDED})"""
 """The same for a conversation `c`, which also stays while a fork rests on it."""
+_BY_OWNER = {f"perdure_{name}" for name in ("runs", "files", "spent", "entries", "blocks", "documents", "chunks")}
+"""The tables with an index that begins with tenant and user."""
+_SKIPPING = """WITH RECURSIVE found (each_tenant) AS (
+                   SELECT min(tenant) FROM {0} UNION ALL
+                   SELECT (SELECT min(tenant) FROM {0} WHERE tenant > each_tenant) FROM found
+                   WHERE each_tenant IS NOT NULL)
+               SELECT each_tenant FROM found
+               WHERE (SELECT min(user_id) FROM {0} WHERE tenant = each_tenant AND user_id >= ?) = ?"""
 
 
 def erase_conversation(tx: Transaction, tenant: str, user: str, conversation: str) -> int:
@@ -128,6 +136,17 @@ def _trim_remnant(tx: Transaction, *owner: str) -> int:
                  AND NOT EXISTS (SELECT 1 FROM perdure_runs retry
                                  WHERE retry.retry_of = r.id AND retry.turn <= f.base_turn)"""
     return _erase_turns(tx, f"{CONVERSATION} AND root NOT IN ({shown})", owner * 2)
+
+
+def tenants_of(tx: Transaction, user: str) -> list[str]:
+    """Those in which a user of this name has anything. Where an index allows, it skips from one to the next."""
+    tenants = set[str]()
+    for table in "perdure_runs", "perdure_files", "perdure_spent", *tables.owned(tx):
+        if table in _BY_OWNER:
+            tenants.update(tx.column(_SKIPPING.format(table), (user, user)))
+        else:
+            tenants.update(tx.column(f"SELECT DISTINCT tenant FROM {table} WHERE user_id = ?", (user,)))
+    return sorted(tenants)
 
 
 def erase_user(tx: Transaction, tenant: str, user: str) -> int:
