@@ -44,7 +44,7 @@ def load(tmp_path):
         ("a.csv", CSV.replace("\n", "\r")),
         ("a.csv", "sep=;\n" + SEMICOLONS),
         ("a.csv", "Cases for May, with input from sales,\n,\n" + CSV.replace("input,expected", '" Input ", Expected')),
-        ("a.csv", CSV.replace("expected", "expected,Notes,").replace("Oslo", "Oslo,easy,") + ",,,\n\n"),
+        ("a.csv", CSV.replace("expected", "expected,Notes,,ID,# Owner").replace("Oslo", "Oslo,easy,") + ",,,\n\n"),
         ("a.tsv", SEMICOLONS.replace(";e", "\te").replace("?;", "?\t").replace(";007", "\t007")),
         ("a.yaml", YAML),
         ("a.yml", "\ufeff" + YAML.replace("\n", "\r\n")),
@@ -76,6 +76,13 @@ def test_cells_hold_lists_numbers_and_json(load):
     assert case.json_schema == {"type": "object"}
 
 
+def test_a_list_is_the_same_however_it_is_written(load):
+    cells = 'input,tools,not_tools,not_contains\na,"b, c",d;e,"f, g\nh"\na,"b\nc","[""d"", ""e""]","[""f, g"", ""h""]"'
+    listed = "not_contains: ['f, g', h]\ncases:\n- {input: a, tools: 'b, c', not_tools: ['d, e']}"
+    for case in *load("a.csv", cells), *load("a.yaml", listed):
+        assert (case.tools, case.not_tools, case.not_contains) == (["b", "c"], ["d", "e"], ["f, g", "h"])
+
+
 def test_keys_beside_the_cases_are_their_defaults(load):
     first, second = load("a.yaml", "max_seconds: 5\ncases:\n- {input: a}\n- {input: {n: 1.5}, max_seconds: 9}")
     assert (first.max_seconds, second.max_seconds, second.input) == (5, 9, {"n": 1.5})
@@ -92,8 +99,13 @@ def test_keys_beside_the_cases_are_their_defaults(load):
         ("a.csv", "input,expected\n,b", "row 2 .* input"),
         ("a.csv", "input,expected\nHello, you,Hi", "row 2 has more cells"),
         ("a.csv", 'input,expected\n"Hello,Hi\nb,c', "unexpected end"),
-        ("a.csv", "input,expected,contians\na,b,c", "Name it `contains`"),
-        ("a.csv", "input,expected output\na,b", "Name it `expected`"),
+        ("a.csv", "input,expected,contians\na,b,c", "no column `contians`.* contains"),
+        ("a.csv", "input,expected output\na,b", "no column `expected output`.* expected"),
+        ("a.csv", "input,contains,must_not_contain\na,b,c", "Name it `# must_not_contain` .* not_contains"),
+        ("a.csv", "input,contains,Forbidden\na,b,c", "no column `Forbidden`"),
+        ("a.csv", 'input,not_contains\na,"b, c"', r'row 2 .* Write \["b, c"\] or \["b","c"\]'),
+        ("a.yaml", "- input: a\n  not_contains: b; c", "one phrase or several"),
+        ("a.yaml", "- input: a\n  not_contains: |\n    b\n    c", "one phrase or several"),
         ("a.csv", "input,expected,Expected\na,b,c", "two columns"),
         ("a.csv", "input;max_cost\na;0,5", "row 2 .* max_cost"),
         ("a.yaml", "- input: a\n  contains: b\n  contains: c", "line 3: 'contains' is given twice"),

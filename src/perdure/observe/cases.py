@@ -1,7 +1,6 @@
 """Cases, and the files that hold them. A check that cannot be read is an error, never a check that is left out."""
 
 import csv
-import difflib
 import io
 import os
 import re
@@ -15,18 +14,27 @@ import jsonschema
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from perdure import Result, UsageError
-from perdure.core.jsontext import loads, plain
+from perdure.core.jsontext import dumps, loads, plain
 from perdure.core.yamltext import load_yaml
 from perdure.engine.signature import explain
 
 _FILE_BYTES = 100 * 2**20
 _CHECKS = "contains", "not_contains", "pattern", "json_schema", "tools", "not_tools", "judge", "check"
 _JSON_CELLS = "schema", "history", "metadata"
-_LIST_CELLS = {"contains": "\n", "not_contains": "\n", "answers": "\n", "tools": "[\n,;]", "not_tools": "[\n,;]"}
+_JSON_STARTS = {"tools": ("[", "{"), "not_tools": ("[", "{"), "not_contains": ('["',)}
+_NOTES = re.compile(r"#.*|(notes?|comments?)(_.*)?|id|")
 
 
 def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
+
+
+def _split(text: str, separators: str) -> list[str]:
+    return [item.strip() for item in re.split(f"[{separators}]", text) if item.strip()]
+
+
+def _names(value: Any) -> Any:
+    return [name for item in _listed(value) for name in (_split(item, "\n,;") if isinstance(item, str) else [item])]
 
 
 Words = Annotated[str, Field(min_length=1), BeforeValidator(lambda value: str(value) if type(value) is int else value)]
@@ -49,9 +57,9 @@ class Case(BaseModel):
     not_contains: Texts = []
     pattern: re.Pattern[str] | None = None
     json_schema: dict[str, Any] | None = Field(None, alias="schema")
-    tools: Annotated[list[str | dict[str, dict[str, Any]]], BeforeValidator(_listed)] = []
+    tools: Annotated[list[str | dict[str, dict[str, Any]]], BeforeValidator(_names)] = []
     """Each is a name, or maps a name to arguments that the call must have had."""
-    not_tools: Texts = []
+    not_tools: Annotated[list[Words], BeforeValidator(_names)] = []
     max_cost: float | None = Field(None, ge=0)
     max_seconds: float | None = Field(None, gt=0)
     judge: Words | None = None
@@ -69,6 +77,14 @@ class Case(BaseModel):
     @classmethod
     def _as_json(cls, expected: Any) -> Any:
         return plain(expected, "expected output")
+
+    @field_validator("not_contains", mode="before")
+    @classmethod
+    def _one_reading(cls, given: Any) -> Any:
+        """A list that was taken for one phrase would forbid none of its items, and nothing would show it."""
+        if isinstance(given, str) and len(parts := _split(given, "\n,;")) > 1:
+            raise ValueError(f"it may be one phrase or several. Write {dumps([given])} or {dumps(parts)}")
+        return given
 
     @field_validator("json_schema", mode="before")
     @classmethod
@@ -118,9 +134,8 @@ def to_case(given: Any, where: str) -> Case:
     try:
         return Case.model_validate(given)
     except ValidationError as error:
-        raise UsageError(
-            f"{where} is not a valid case: {explain(error).replace('value: Value error, ', '')}."
-        ) from None
+        why = re.sub("(value: )?Value error, ", "", explain(error))
+        raise UsageError(f"{where} is not a valid case: {why}.") from None
 
 
 def read_text(file: str | os.PathLike[str]) -> str:
@@ -187,20 +202,21 @@ def _csv(file: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _column(heading: str) -> str | None:
-    """Other columns are people's notes, unless they look like a check that was misspelt."""
+    """Any heading could be somebody's word for a check, so only those that say that they are notes are left out."""
     name = "_".join(heading.lower().replace("-", " ").split())
     if name in _KEYS:
         return name
-    if close := difflib.get_close_matches(name, _KEYS, 1, 0.8) or [key for key in _KEYS if name.startswith(f"{key}_")]:
-        raise ValueError(f"there is no column `{heading}`. Name it `{close[0]}`, or `notes` to have it left out.")
-    return None
+    if _NOTES.fullmatch(name):
+        return None
+    keys = ", ".join(key for key in _KEYS if key != "check")
+    raise ValueError(f"there is no column `{heading}`. Name it `# {heading}` to have it left out, or one of {keys}.")
 
 
 def _cell(name: str, text: str, row: int) -> Any:
-    if name in _JSON_CELLS or (name == "tools" and text.startswith(("[", "{"))):
+    if name in _JSON_CELLS or text.startswith(_JSON_STARTS.get(name, ())):
         return _json(text, f"`{name}` in row {row}")
-    if name in _LIST_CELLS:
-        return [item.strip() for item in re.split(_LIST_CELLS[name], text) if item.strip()]
+    if name in ("contains", "not_contains", "answers") and "\n" in text:
+        return _split(text, "\n")
     return text.lower() if name == "match" else text
 
 
