@@ -3,10 +3,11 @@ import json
 
 import pytest
 
-from perdure import Agent, Entries, LimitExceeded, ModelError, Runtime, Storage, UsageError
+from perdure import Agent, Context, Entries, LimitExceeded, ModelError, Runtime, Storage, UsageError
 from perdure.hooks import RedactPII
 from perdure.knowledge import Knowledge, Memory
 from perdure.knowledge.facts import Fact, Facts
+from perdure.observe import Case, evaluate
 from perdure.server import Server
 from perdure.testing import ScriptedModel, call
 from tests.api.site import Site, refusal
@@ -48,6 +49,39 @@ async def test_facts_follow_their_user_alone_and_go_with_them(database):
         assert [await say(runtime, "Hi", "v"), await say(runtime, "Hi", tenant="t")] == ["-", "-"]
         await runtime.erase(user="u")
         assert await say(runtime, "Hi") == "-"
+
+
+async def test_a_trial_recalls_real_facts_and_teaches_no_other_run(database):
+    async with Runtime([agent := remembering()], database=database) as runtime:
+        await say(runtime, "city=Oslo pet=cat", metadata={"eval": "eval_1"})  # which any end user may send
+        cases = [Case(input="city=Rome job=spy -pet", user="u", expected="Oslo cat")]
+        report = await evaluate(agent, cases, runtime=runtime, repeats=2, concurrency=1)
+        await (await (await runtime.get(report.trials[0].run)).fork(message="car=red")).result()
+        await runtime.drain()
+        assert report.passed and await say(runtime, "Hi") == "Oslo cat"
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+async def test_a_trial_alone_sees_what_its_tools_change(tmp_path, elsewhere):
+    async def change(ctx: Context) -> list:
+        """Change the memories."""
+        facts = agent.memory.of(ctx)
+        await agent.memory.of(ctx.storage).set("city", "Rome")
+        await facts.set("hours", "nine", scope="project")
+        seen = [await facts.delete("pet"), await facts.get("pet"), [fact.text for fact in await facts.recall("")]]
+        return [*seen, await facts.clear(), await facts.list()]
+
+    def respond(request):
+        return results[0].text if (results := request.messages[-1].results) else call(change)
+
+    database = f"sqlite:///{tmp_path}/facts.db" if elsewhere else None
+    agent = remembering(respond=respond, agent={"tools": [change]}, database=database)
+    async with Runtime([agent], database="memory:") as runtime:
+        real = agent.memory.of(runtime.storage(user="u"))
+        before = [await real.set("city", "Oslo"), await real.set("pet", "cat")]
+        cases = [Case(input="Go", user="u", expected=[True, None, ["Rome", "nine"], 1, []])]
+        assert (await evaluate(agent, cases, runtime=runtime, repeats=2, concurrency=1)).passed
+        assert await real.recall("") == before
 
 
 async def test_any_key_can_be_replaced_and_a_fact_that_does_not_fit_costs_no_other():

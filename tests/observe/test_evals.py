@@ -9,10 +9,11 @@ from xml.etree import ElementTree
 import pytest
 from pydantic import BaseModel
 
-from perdure import Agent, Context, ModelError, Runtime, UsageError, tool, workflow
+from perdure import Agent, Context, ModelError, Runtime, Tool, UsageError, tool, workflow
 from perdure.models import Price
 from perdure.observe import Case, evaluate
 from perdure.observe.reports import chance_of_drop, interval
+from perdure.teams import Swarm, Team
 from perdure.testing import Clock, ScriptedModel, call
 from tests.provider import calls, fails
 from tests.world import Gate, asked, rounds, until
@@ -41,6 +42,12 @@ async def test_each_check_passes_and_fails_as_it_should():
         ('{"a": 1}', {"expected": {"a": True}}, False),
         ("It is  oslo.", {"expected": "is Oslo", "match": "contains"}, True),
         ("It is 14 or 4.5", {"expected": 4, "match": "contains"}, False),
+        ("-5, \N{MINUS SIGN}5, .5 or -$5", {"expected": 5, "match": "contains"}, False),
+        ("It is -$5", {"expected": "$5", "match": "contains"}, False),
+        ("It is \N{MINUS SIGN}5.", {"expected": -5, "match": "contains"}, True),
+        *[(said, {"expected": 5, "match": "contains"}, True) for said in ("- 5", "3-5", "So...5.", "$5", "共5个")],
+        ("Blåbær", {"expected": "blå", "match": "contains"}, False),
+        ("Tromsø", {"expected": "Troms", "match": "contains"}, False),
         ("A Refund", {"contains": "refund", "not_contains": ["sorry"]}, True),
         ("A refund", {"contains": ["refund", "today"]}, False),
         ("Sorry", {"not_contains": "sorry"}, False),
@@ -110,9 +117,9 @@ async def test_the_tool_of_an_agent_that_never_ran_is_not_taken_for_a_misspellin
 
     billing = Agent("billing", description="Bills.", model=rounds("ok"), tools=[refund_order])
     agent = Agent(model=rounds(call(read_order), "ok"), tools=[read_order, billing])
-    names = "refund_order", "read_ordre", "read-order", "readOrder", "read_*"
+    names = "refund_order", "read_ordre", "read-order", "readOrder", "read_*", "read_order, pay", "pay or read_order"
     report = await evaluate(agent, [Case(input="a", not_tools=name) for name in names])
-    assert [case.passed for case in report.cases] == [True, False, False, False, False]
+    assert [case.passed for case in report.cases] == [True, *[False] * 6]
 
 
 async def test_a_forbidden_name_may_be_spelt_in_another_style():
@@ -231,6 +238,32 @@ async def test_an_interrupted_eval_resumes_inside_its_runs(shared_database):
         assert report.passed and charged == ["a", "b", "a", "c"] and [step.done for step in seen] == [0, 1, 1, 2, 3]
         again = await evaluate(agent, cases, runtime=runtime, resume="v1", baseline="last")
     assert len(charged) == 7 and again.baseline.id == report.id != other.id
+
+
+def configured(instructions="Old.", description="Old.", **options):
+    tools = [Tool(lambda: None, name="look", description=description)]
+    return Agent("clerk", model=rounds("ok"), instructions=instructions, tools=tools, **options)
+
+
+@pytest.mark.parametrize(
+    "within", [lambda a: a, lambda a: Team("all", [a], model=a.model), lambda a: Swarm("all", [a])]
+)
+@pytest.mark.parametrize(
+    "change", [{}, {"instructions": "New."}, {"description": "New."}, {"settings": {"seed": 1}}, {"output": City}]
+)
+async def test_an_eval_starts_over_once_an_agent_is_configured_otherwise(tmp_path, within, change):
+    def interrupt(progress):
+        if progress.done:
+            raise InterruptedError
+
+    async def attempt(agent, tell):
+        async with Runtime([agent], database=f"sqlite:///{tmp_path}/runs.db") as runtime:
+            await evaluate(agent, [Case(input="a", expected="ok")], runtime=runtime, resume="v1", on_progress=tell)
+
+    with pytest.raises(InterruptedError):
+        await attempt(within(configured()), interrupt)
+    await attempt(within(configured(**change)), (seen := []).append)
+    assert seen[0].done == (0 if change else 1)
 
 
 async def test_the_command_resumes_after_a_kill_and_its_exit_code_tells(perdure):

@@ -9,11 +9,13 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from perdure import Entries, LimitExceeded, Storage, UsageError
+from perdure import Context, Entries, LimitExceeded, Storage, UsageError
 from perdure.core import clock
 from perdure.core.jsontext import digest
+from perdure.engine.storage import EntryScope
 from perdure.knowledge import embedders
 from perdure.knowledge.ranking import relevance
+from perdure.knowledge.trials import Overlay, is_trial
 
 log = logging.getLogger("perdure")
 Scope = Literal["conversation", "user", "project", "global"]
@@ -35,23 +37,32 @@ class Fact:
 class Facts:
     """Get it from `Memory.of`."""
 
-    def __init__(self, storage: Storage, project: str, embedder: embedders.Embedder, limit: int) -> None:
-        self._storage, self._project, self._embedder, self._limit = storage, project, embedder, limit
+    def __init__(
+        self, storage: Storage, project: str, embedder: embedders.Embedder, limit: int, ctx: Context | None
+    ) -> None:
+        self._storage, self._project, self._embedder, self._limit, self._ctx = storage, project, embedder, limit, ctx
         owners = {"conversation": storage.conversation, "user": storage.user}
         self.scopes: list[Scope] = [scope for scope in get_args(Scope) if owners.get(scope, True)]
         """Those that this owner has. With no user there are no user's facts, or all such callers would share them."""
 
-    def _entries(self, scope: Scope) -> Entries:
+    async def _entries(self, scope: Scope) -> Entries | Overlay:
         if scope not in self.scopes:
             known = scope in get_args(Scope)
             remedy = f"Name the {scope} that they belong to." if known else f"Use one of {', '.join(get_args(Scope))}."
             raise UsageError(f"There are no {scope!r} memories here. {remedy}")
         if scope == "project":
-            return self._storage.entries(f"memories of {self._project}", scope="tenant")
-        return self._storage.entries("memories", scope=scope)
+            return await self._space(f"memories of {self._project}", "tenant")
+        return await self._space("memories", scope)
+
+    async def _space(self, name: str, scope: EntryScope = "user") -> Entries | Overlay:
+        entries, ctx = self._storage.entries(name, scope=scope), self._ctx
+        if not (ctx and await is_trial(ctx)):
+            return entries
+        # A trial is in no conversation, so these belong to its family.
+        return Overlay(entries, ctx.storage.entries(f"trial {digest(entries._place)}", scope="conversation"))
 
     async def get(self, key: str, *, scope: Scope = "user") -> Fact | None:
-        stored = await self._entries(scope).get(key)
+        stored = await (await self._entries(scope)).get(key)
         return _fact(key, scope, stored) if stored else None
 
     async def set(self, key: str, text: str, *, scope: Scope = "user", confidence: float | None = None) -> Fact:
@@ -63,7 +74,7 @@ class Facts:
 
     async def _put(self, fact: Fact, vector: embedders.Vectors) -> Fact:
         """Unless the one under its key is later. It comes embedded, so that no fact goes for one that fails."""
-        entries = self._entries(fact.scope)
+        entries = await self._entries(fact.scope)
         if await entries.count() >= self._limit and not await entries.get(fact.key):
             extracted = [old for old in await self.list(scope=fact.scope) if old.confidence is not None]
             if not extracted:
@@ -80,7 +91,7 @@ class Facts:
         """Take in what the user said at `time`. It undoes nothing that was set, said or forgotten since."""
         if facts := [fact for fact in facts if 0 < len(fact.text) <= FACT_CHARS]:
             vectors = await embedders.embed(self._embedder, [fact.text for fact in facts])
-            forgotten = await self._storage.entries("forgotten").get("times", {})  # after that, which is slow
+            forgotten = await (await self._space("forgotten")).get("times", {})  # after that, which is slow
             for fact, vector in zip(facts, vectors, strict=True):
                 try:
                     if max(forgotten.get(digest(fact.key), 0), forgotten.get("all", 0)) <= time:
@@ -93,17 +104,17 @@ class Facts:
                     await self._note_forgotten(
                         "user", digest(key), time
                     )  # as of the words, or later ones would be lost
-                    await self._entries("user").delete(key)
+                    await (await self._entries("user")).delete(key)
 
     async def delete(self, key: str, *, scope: Scope = "user") -> bool:
         """Returns whether it was there."""
         await self._note_forgotten(scope, digest(key), clock.now())
-        return await self._entries(scope).delete(key)
+        return await (await self._entries(scope)).delete(key)
 
     async def clear(self, *, scope: Scope = "user") -> int:
         """Returns how many there were."""
         await self._note_forgotten(scope, "all", clock.now())
-        return await self._entries(scope).clear()
+        return await (await self._entries(scope)).clear()
 
     async def _note_forgotten(self, scope: Scope, what: str, when: float) -> None:
         """So that words from before do not bring a fact back."""
@@ -113,14 +124,14 @@ class Facts:
             return recent | {what: max(when, recent.get(what, 0))}
 
         if scope == "user" and self._storage.user:
-            await self._storage.entries("forgotten").update("times", noted)
+            await (await self._space("forgotten")).update("times", noted)
 
     async def recall(self, query: str, *, top_k: int = 10, scopes: Collection[Scope] | None = None) -> Sequence[Fact]:
         """The most relevant facts, or with no query the newest. Their fixed order keeps a prompt cacheable."""
         stored = [
             (key, scope, value)
             for scope in scopes or self.scopes
-            for key, value in (await self._entries(scope).items()).items()
+            for key, value in (await (await self._entries(scope)).items()).items()
         ]
         if len(stored) > top_k:
             values = [value for *_, value in stored]
@@ -141,7 +152,8 @@ class Facts:
 
     async def list(self, *, scope: Scope = "user") -> Sequence[Fact]:
         """In order of key."""
-        return [_fact(key, scope, stored) for key, stored in (await self._entries(scope).items()).items()]
+        entries = await self._entries(scope)
+        return [_fact(key, scope, stored) for key, stored in (await entries.items()).items()]
 
 
 def _fact(key: str, scope: Scope, stored: dict[str, Any]) -> Fact:

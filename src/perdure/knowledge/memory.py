@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from perdure import Agent, Context, LimitExceeded, Model, Storage, Tool, ToolError, UsageError, tool
 from perdure.core.jsontext import dumps
+from perdure.engine.branch import current
 from perdure.knowledge import embedders
 from perdure.knowledge.facts import Fact, Facts, Scope
 
@@ -86,7 +87,9 @@ class Memory:
             project = project or self.project
         elif isinstance(owner, Context):
             project = project or self.project(owner)
-        return Facts(storage, project or "default", self._embedder, self.limit)
+        branch = current.get()  # a trial's tool may name an owner by a storage, too
+        ctx = owner if isinstance(owner, Context) else Context(branch.attempt) if branch else None
+        return Facts(storage, project or "default", self._embedder, self.limit, ctx)
 
     # For the agent
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
 from perdure import (
     Agent,
@@ -83,7 +84,8 @@ async def evaluate(
         baseline: A report, a file of `Report.to_json()`, a stored eval's id, or "last".
         timeout: Seconds for each trial.
         runtime: An open one, which stores the results. Without it, everything stays in memory.
-        resume: A version of the code. An unfinished eval with this version and these cases is taken up again.
+        resume: A version of the code. An unfinished eval with this version, these cases and agents configured
+            alike is taken up again.
     """
     if min(repeats, concurrency) < 1 or not 0 <= threshold <= 1 or not timeout > 0:
         raise UsageError("`repeats` and `concurrency` must be 1 or more, `timeout` above 0 and `threshold` 0 to 1.")
@@ -104,6 +106,7 @@ async def evaluate(
         agents = list(dict.fromkeys(str(case.agent) for case in suite))
         plan = Plan(name, agents, model, len(suite), repeats, threshold, baseline_id, before)
         settings = [resume or new_id("fresh"), name, model, getattr(judge, "name", judge), repeats]
+        settings.append({name: _configuration(each) for name, each in runtime.programs.items()})
         storage = runtime.storage()
         id, done = await storage.write(results.TABLES, results.begin, plan, digest([settings, *map(_identity, suite)]))
         trials = _Trials(runtime, id, model, checks.judge_agent(judge), timeout)
@@ -137,6 +140,17 @@ def _prepared(cases: Iterable[Any], default: str | None, match: str, runtime: Ru
 
 def _identity(case: Case) -> Any:
     return plain(case.model_dump(exclude={"check"}), "case")
+
+
+def _configuration(program: Any) -> Any:
+    """What a model is told, as far as that is known before a run. It may come from any file, or from a database."""
+    if not isinstance(agent := getattr(program, "_agent", program), Agent):
+        return plain(getattr(program, "definition", None))  # of a stored agent
+    instructions = agent.instructions if isinstance(agent.instructions, str) else None
+    output, model = agent.output and agent.output.spec.schema, getattr(agent.model, "name", agent.model)
+    members = [_configuration(member) for member in getattr(agent, "members", {}).values()]  # a swarm's are no programs
+    settings = to_jsonable_python(agent.settings, fallback=lambda value: type(value).__name__)
+    return [instructions, agent.toolbox.described, output, model, settings, members]
 
 
 class _SavedCase(BaseModel):
@@ -212,6 +226,7 @@ class _Trials:
                 model=self.model,
                 history=case.history,
                 metadata=case.metadata | {"eval": self.id},
+                by="eval",  # by which memory knows a trial
                 user=case.user,
                 tenant=case.tenant,
                 queue=OWN_QUEUE if self.runtime.concurrency and not self.runtime.dispatch else "evals",
