@@ -267,3 +267,23 @@ def test_one_command_writes_a_test_that_fails_once_the_code_parts(perdure):
     failed = run_the_test()
     assert failed.returncode and '+ {"order": 1, "full": true}' in failed.stderr
     assert perdure.ledger == ["lookup 1"] and len(perdure.provider.requests) == 2
+
+
+def test_a_test_or_a_recording_is_replaced_only_on_request(perdure):
+    def saved():
+        return test.read_text(), recording.read_text()
+
+    test, recording = (perdure.folder / "tests/replays" / name for name in ("test_one.py", "one.json"))
+    command = "replay", "last", "--app", "shop.py", "--name", "one"
+    perdure.provider.default = lambda body: "Hello."
+    perdure("run", "--app", "shop.py", "First")
+    perdure(*command)
+    perdure(*command)  # which loses nothing
+    test.write_text("# Mine\n")
+    before = saved()
+    assert "--overwrite" in perdure(*command, code=1)[1] and saved() == before
+    perdure("run", "--app", "shop.py", "Second")
+    test.unlink()
+    assert "one.json is there" in perdure(*command, code=1)[1] and not test.exists()
+    perdure(*command, "--overwrite")
+    assert "Second" in saved()[1]

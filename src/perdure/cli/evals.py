@@ -144,6 +144,7 @@ def _print(report: Report) -> None:
 @click.argument("source", metavar="RUN")
 @click.option("--to", type=click.Path(file_okay=False, path_type=Path), default="tests/replays", show_default=True)
 @click.option("--name", help="Of the test, in place of the run's id.")
+@click.option("--overwrite", is_flag=True, help="Replace a test and a recording of that name, edits and all.")
 @click.option("--live", multiple=True, metavar="NAME", help="Really run this tool or step, and compare its result.")
 @click.option("--ignore", multiple=True, type=click.Choice(replays.IGNORABLE), help="A kind of difference.")
 @door_options
@@ -158,14 +159,14 @@ def replay(
         raise click.UsageError("Say which code to replay it against, with --app.")
     if name and not (name.isidentifier() and name.isascii()):
         raise click.UsageError("--name becomes part of a function's name, so use letters, digits and underscores.")
-    module, recording = module_of(app), None
+    module, recording, overwrite = module_of(app), None, options.pop("overwrite")
     if not source.endswith(".json"):
         with opened(database, app, executes=False) as door:
             recording = door.sync(replays.record(door.runtime, door.get(source).id))
     with redirect_stdout(printed):
         replayed = replays.replay(module, recording or source, **options)
     if recording:
-        test = _write_test(module, recording, replayed.run, to, name, options)
+        test = _write_test(module, recording, replayed.run, to, name, options, overwrite)
         note(f"Wrote {test} and its recording, which holds all that was said up to its end. Run it with pytest.", "")
     if as_json:
         write_json({"run": replayed.run, "same": replayed.same, "differences": list(map(str, replayed.differences))})
@@ -174,17 +175,26 @@ def replay(
     sys.exit(0 if replayed.same else 1)
 
 
-def _write_test(module: Any, recording: Any, run: str, to: Path, name: str | None, options: dict[str, Any]) -> Path:
+def _write_test(
+    module: Any, recording: Any, run: str, to: Path, name: str | None, options: dict[str, Any], overwrite: bool
+) -> Path:
     name = name or run
     if not name.isidentifier():  # an imported run may have any id
         raise UsageError("This run's id cannot name a test. Give one with --name.")
     dotted, path = module.__name__.removeprefix("_app_"), Path(module.__file__)
     root = path.parents[dotted.count(".") + (path.stem == "__init__")]
     values = {"root": os.path.relpath(root, to), "module": dotted, **options}
-    to.mkdir(parents=True, exist_ok=True)
-    (to / f"{name}.json").write_text(json.dumps(recording, indent=1, ensure_ascii=False), "utf-8")
     test = _TEST.format(
         run=ascii(run)[1:-1].replace('"', ""), name=name, **{k: json.dumps(v) for k, v in values.items()}
     )
-    (file := to / f"test_{name}.py").write_text(test, "utf-8")
+    file = to / f"test_{name}.py"
+    texts = {file: test, to / f"{name}.json": json.dumps(recording, indent=1, ensure_ascii=False)}
+    for path, text in texts.items():  # both are looked at before either is written
+        if not overwrite and path.exists() and path.read_text("utf-8", "replace") != text:
+            raise UsageError(
+                f"{path} is there already, and differs. Give another --name, or --overwrite to replace it."
+            )
+    to.mkdir(parents=True, exist_ok=True)
+    for path, text in texts.items():
+        path.write_text(text, "utf-8")
     return file
