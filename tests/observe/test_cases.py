@@ -44,7 +44,10 @@ def load(tmp_path):
         ("a.csv", CSV.replace("\n", "\r")),
         ("a.csv", "sep=;\n" + SEMICOLONS),
         ("a.csv", "Cases for May, with input from sales,\n,\n" + CSV.replace("input,expected", '" Input ", Expected')),
-        ("a.csv", CSV.replace("expected", "expected,Notes,,ID,# Owner").replace("Oslo", "Oslo,easy,") + ",,,\n\n"),
+        (
+            "a.csv",
+            CSV.replace("expected", "expected,Notes,,ID,Owner,# Must fix").replace("Oslo", "Oslo,easy,") + ",,,\n\n",
+        ),
         ("a.tsv", SEMICOLONS.replace(";e", "\te").replace("?;", "?\t").replace(";007", "\t007")),
         ("a.yaml", YAML),
         ("a.yml", "\ufeff" + YAML.replace("\n", "\r\n")),
@@ -83,6 +86,11 @@ def test_a_list_is_the_same_however_it_is_written(load):
         assert (case.tools, case.not_tools, case.not_contains) == (["b", "c"], ["d", "e"], ["f, g", "h"])
 
 
+@pytest.mark.parametrize("phrase", ["Sorry, I cannot", "1,000", "4, 5"])
+def test_a_forbidden_phrase_may_hold_a_comma(load, phrase):
+    assert load("a.csv", f'input,not_contains\na,"{phrase}"')[0].not_contains == [phrase]
+
+
 def test_keys_beside_the_cases_are_their_defaults(load):
     first, second = load("a.yaml", "max_seconds: 5\ncases:\n- {input: a}\n- {input: {n: 1.5}, max_seconds: 9}")
     assert (first.max_seconds, second.max_seconds, second.input) == (5, 9, {"n": 1.5})
@@ -105,7 +113,6 @@ def test_keys_beside_the_cases_are_their_defaults(load):
         ("a.csv", "input,contains,Forbidden\na,b,c", "no column `Forbidden`"),
         ("a.csv", 'input,not_contains\na,"b, c"', r'row 2 .* Write \["b, c"\] or \["b","c"\]'),
         ("a.yaml", "- input: a\n  not_contains: b; c", "one phrase or several"),
-        ("a.yaml", "- input: a\n  not_contains: |\n    b\n    c", "one phrase or several"),
         ("a.csv", "input,expected,Expected\na,b,c", "two columns"),
         ("a.csv", "input;max_cost\na;0,5", "row 2 .* max_cost"),
         ("a.yaml", "- input: a\n  contains: b\n  contains: c", "line 3: 'contains' is given twice"),

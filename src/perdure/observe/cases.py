@@ -1,6 +1,7 @@
 """Cases, and the files that hold them. A check that cannot be read is an error, never a check that is left out."""
 
 import csv
+import difflib
 import io
 import os
 import re
@@ -22,7 +23,10 @@ _FILE_BYTES = 100 * 2**20
 _CHECKS = "contains", "not_contains", "pattern", "json_schema", "tools", "not_tools", "judge", "check"
 _JSON_CELLS = "schema", "history", "metadata"
 _JSON_STARTS = {"tools": ("[", "{"), "not_tools": ("[", "{"), "not_contains": ('["',)}
-_NOTES = re.compile(r"#.*|(notes?|comments?)(_.*)?|id|")
+_OF_CHECKS = re.compile(
+    r"(^|_)(must|should|not(_|$)|never|forbid|banned|avoid|require|expect|contain|(in|ex)clude|assert)"
+)
+_WORDS = re.compile(r"\s*[^\s,;]+(\s*[,;]\s*[^\s,;\d][^\s,;]*)+\s*")
 
 
 def _listed(value: Any) -> Any:
@@ -78,14 +82,6 @@ class Case(BaseModel):
     def _as_json(cls, expected: Any) -> Any:
         return plain(expected, "expected output")
 
-    @field_validator("not_contains", mode="before")
-    @classmethod
-    def _one_reading(cls, given: Any) -> Any:
-        """A list that was taken for one phrase would forbid none of its items, and nothing would show it."""
-        if isinstance(given, str) and len(parts := _split(given, "\n,;")) > 1:
-            raise ValueError(f"it may be one phrase or several. Write {dumps([given])} or {dumps(parts)}")
-        return given
-
     @field_validator("json_schema", mode="before")
     @classmethod
     def _valid_schema(cls, schema: Any) -> Any:
@@ -131,6 +127,10 @@ def load_cases(path: str | os.PathLike[str]) -> list[Case]:
 
 
 def to_case(given: Any, where: str) -> Case:
+    # A list that was taken for one phrase would forbid none of its items, and nothing would show it.
+    if isinstance(given, Mapping) and isinstance(text := given.get("not_contains"), str) and _WORDS.fullmatch(text):
+        either = f"{dumps([text])} or {dumps(_split(text, ',;'))}"
+        raise UsageError(f"{where} has a `not_contains` that may be one phrase or several. Write {either}.")
     try:
         return Case.model_validate(given)
     except ValidationError as error:
@@ -202,11 +202,12 @@ def _csv(file: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _column(heading: str) -> str | None:
-    """Any heading could be somebody's word for a check, so only those that say that they are notes are left out."""
+    """Other columns are people's notes, unless they look like a check, misspelt or in other words."""
     name = "_".join(heading.lower().replace("-", " ").split())
     if name in _KEYS:
         return name
-    if _NOTES.fullmatch(name):
+    close = difflib.get_close_matches(name, _KEYS, 1, 0.8) or any(name.startswith(f"{key}_") for key in _KEYS)
+    if name.startswith("#") or not (close or _OF_CHECKS.search(name)):
         return None
     keys = ", ".join(key for key in _KEYS if key != "check")
     raise ValueError(f"there is no column `{heading}`. Name it `# {heading}` to have it left out, or one of {keys}.")
