@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 from perdure import LimitExceeded, UsageError
 from perdure.knowledge import OCR, Chunking, has_quote
 from perdure.knowledge.documents import Intake
+from perdure.knowledge.readers import Reading
 
 
 def read(name, data, ocr=None, max_bytes=2**24, size=2000):
@@ -28,10 +29,51 @@ def scan(*lines):
     return file.getvalue()
 
 
-def docx(body):
+def docx(body, styles=""):
     with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         space = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
         archive.writestr("word/document.xml", f'<w:document xmlns:w="{space}"><w:body>{body}</w:body></w:document>')
+        archive.writestr("word/styles.xml", f'<w:styles xmlns:w="{space}">{styles}</w:styles>')
+    return file.getvalue()
+
+
+def text_of(name, data):
+    return "".join(part.text for part in Reading(data, 2**24, None).parts(name)).strip()
+
+
+def run(text, looks=""):
+    return f'<w:r><w:rPr>{looks}</w:rPr><w:t xml:space="preserve">{text}</w:t></w:r>'
+
+
+def pdf(content, fields=()):
+    places = " ".join(f"{number} 0 R" for number in range(5, 5 + len(fields)))
+    objects = [
+        f"<</Type/Catalog/Pages 2 0 R/AcroForm<</Fields[{places}]>>>>",
+        "<</Type/Pages/Kids[3 0 R]/Count 1>>",
+        f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 600 600]/Contents 4 0 R/Annots[{places}]>>",
+        f"<</Length {len(content)}>> stream\n{content}\nendstream",
+        *(f"<</Type/Annot/Subtype/Widget/FT/Tx/Rect[0 0 90 20]{field}>>" for field in fields),
+    ]
+    body = "".join(f"{number} 0 obj {one} endobj\n" for number, one in enumerate(objects, 1))
+    return f"%PDF-1.4\n{body}trailer <</Root 1 0 R>>".encode()
+
+
+def saved(book):
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def rich(runs):
+    """A workbook with one cell, whose text is in the shared strings as Excel saves it."""
+    book = openpyxl.Workbook()
+    book.active["A1"] = 0
+    kind = "application/vnd.openxmlformats-officedocument.spreadsheetml.sharedStrings+xml"
+    listed = f'<Override PartName="/xl/strings.xml" ContentType="{kind}"/></Types>'
+    space = "http://schemas.openxmlformats.org/spreadsheetml/2006/main"
+    with zipfile.ZipFile(io.BytesIO(saved(book))) as old, zipfile.ZipFile(file := io.BytesIO(), "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name).decode().replace(' t="n"', ' t="s"').replace("</Types>", listed))
+        new.writestr("xl/strings.xml", f'<sst xmlns="{space}"><si>{runs}</si></sst>')
     return file.getvalue()
 
 
@@ -68,7 +110,7 @@ def test_html_gives_what_a_person_sees():
 
 
 @pytest.mark.parametrize(
-    "saved",
+    "written",
     [
         'name,price\nTea,"1,5"\n"Hot\nmilk",\n',
         '\ufeffname;price\r\nTea;1,5\r\n"Hot\r\nmilk";\r\n;\r\n',
@@ -77,8 +119,8 @@ def test_html_gives_what_a_person_sees():
         'name, price\rTea, "1,5"\rHot milk,',
     ],
 )
-def test_each_value_of_a_table_has_its_column(saved):
-    assert [chunk.text for chunk in read("a.csv", saved.encode())] == [
+def test_each_value_of_a_table_has_its_column(written):
+    assert [chunk.text for chunk in read("a.csv", written.encode())] == [
         "name | price\nname: Tea | price: 1,5\nname: Hot milk"
     ]
 
@@ -98,9 +140,115 @@ def test_a_sheet_keeps_its_name_rows_and_formats():
     sheet["C8"].number_format = "0%"
     book.create_sheet("Secret").append(["salaries"])
     book["Secret"].sheet_state = "hidden"
-    book.save(file := io.BytesIO())
-    last = read("a.xlsx", file.getvalue(), size=60)[-1]
+    last = read("a.xlsx", saved(book), size=60)[-1]
     assert (last.text, last.locator) == ("item: tea8 | from: 2025-01-02 | tax: 7%", "Prices, row 8")
+
+
+@pytest.mark.parametrize(
+    ("rows", "last"),
+    [
+        ("<tr><td rowspan=12>a<td>0" + "<tr><td>1" * 11, "|  | 1 |"),
+        ('<tr><td rowspan="0">a<td>0<tr><td>1', "|  | 1 |"),
+        ("<tr><td ROWSPAN=2 colspan=' 02'>a<td>0<!-- <tr> --><tr><td>1", "|  |  | 1 |"),
+        ("<tr><td>a<tr><td colspan=11>a<td>1", "| a |" + "  |" * 10 + " 1 |"),
+        ("<thead><tr><td rowspan=20>a<td>0<tbody><tr><td>1<td>rowspan=20", "| 1 | rowspan=20 |"),
+    ],
+)
+def test_merged_cells_leave_values_in_their_columns(rows, last):
+    assert text_of("a.html", f"<table>{rows}</table>".encode()).splitlines()[-1] == last
+
+
+def test_merged_cells_are_bounded():
+    long = "<table>" + ("<tr><td rowspan=10>a<td>0" + "<tr><td>1" * 9) * 500
+    assert text_of("a.html", long.encode()).splitlines()[-1].split() == ["|", "|", "1"]
+    chunks, (warning,) = read("a.html", b"<table><tr><td colspan=999 rowspan=9999>a" + b"<tr><td>1" * 2000)
+    assert "wrong columns" in warning and sum(len(chunk.text) for chunk in chunks) < 20_000
+
+
+def test_raised_and_lowered_digits_do_not_join_a_number():
+    for name, data in [
+        ("a.html", b"Up to 10<sup>6</sup>"),
+        ("a.html", b"Up to <code>10<SUP class=x>6</SUP></code>"),
+        ("a.html", b'Up to 10<span style="vertical-align: super">6</span>'),
+        ("a.docx", docx("<w:p>" + run("Up to 10") + run("6", '<w:vertAlign w:val="superscript"/>') + "</w:p>")),
+        ("a.pdf", pdf("BT /F 12 Tf 50 50 Td (Up to 10) Tj /F 8 Tf 4 Ts (6) Tj ET")),
+        ("a.xlsx", rich('<r><t>Up to 10</t></r><r><rPr><vertAlign val="superscript"/></rPr><t>6</t></r>')),
+    ]:
+        assert text_of(name, data).replace("`", "") == "Up to 10^6^"
+    assert text_of("a.html", b"1<sup>1</sup>/<sub>2</sub>") == "1^1^/~2~"
+    assert text_of("a.pdf", pdf("BT /F 12 Tf .8 .6 -.6 .8 50 50 Tm (2026-01) Tj ET")) == "2026-01"
+
+
+def test_a_word_file_gives_what_word_shows():
+    styles = '<w:style w:type="character" w:styleId="A"><w:rPr><w:vanish/></w:rPr></w:style>'
+    styles += '<w:style w:type="character" w:styleId="B"><w:basedOn w:val="A"/></w:style>'
+    paragraphs = [
+        run("Room 12") + '<w:r><w:br w:type="page"/></w:r>' + run("3 people"),
+        run("a") + run("hidden", "<w:vanish/>") + run("hidden", '<w:rStyle w:val="B"/>'),
+        '<w:pPr><w:pStyle w:val="A"/></w:pPr>' + run("hidden") + run("b", '<w:vanish w:val="0"/>'),
+        f"<w:fldSimple>{run('field')}</w:fldSimple>" + run("old", "<w:dstrike/>"),
+        '<oMath xmlns="http://schemas.openxmlformats.org/officeDocument/2006/math"/>',
+    ]
+    (chunk,), (warning,) = read("a.docx", docx("".join(f"<w:p>{one}</w:p>" for one in paragraphs), styles))
+    assert " ".join(chunk.text.split()) == "Room 12 3 people a b field~~old~~ [equation]" and "equation" in warning
+
+
+def test_a_filled_form_gives_its_values():
+    fields = "/T(a)/TU(Amount)/V(742)", "/T(city)/V(Oslo)", "/T(empty)", "/T(hidden)/V(x)/F 2"
+    assert text_of("a.pdf", pdf("BT /F 12 Tf 50 50 Td (Claim) Tj ET", fields)) == "Claim\nAmount: 742\ncity: Oslo"
+
+
+@pytest.mark.parametrize(
+    ("value", "form", "text"),
+    [
+        (1234567890123456, "General", "1234567890123456"),
+        (1.23456789012345e18, "0", "1234567890123450000"),
+        (0.1 + 0.2, "General", "0.3"),
+        (42, "000000", "000042"),
+        (5010001, r"00000\-0000", "00501-0001"),
+        (12345, "00", "12345"),
+        (0.15, "0.0%_);[Red](0.0%)", "15%"),
+        (15, r"0\%", "15"),
+    ],
+)
+def test_a_number_keeps_its_digits_and_meaning(value, form, text):
+    book = openpyxl.Workbook()
+    book.active.cell(1, 1, value).number_format = form
+    assert text_of("a.xlsx", saved(book)) == text
+
+
+def test_a_formula_with_no_saved_value_is_named():
+    book = openpyxl.Workbook()
+    book.active.append([0, "=A1+1"])
+    (chunk,), (warning,) = read("a.xlsx", saved(book))
+    assert chunk.text == "0" and "from B1" in warning
+
+
+def test_a_quotation_mark_cannot_swallow_rows_and_a_cell_may_be_long():
+    for rest in "Radio,20", 'Radio,"20"\nLamp,3':
+        with pytest.raises(UsageError, match="line 2 is not closed"):
+            read("a.csv", f'item,size\nTV,"55 inch\n{rest}'.encode())
+    assert text_of("a.csv", b'item,size\nTV,55" wide').endswith('size: 55" wide')
+    assert text_of("a.csv", b"id,body\n1," + b"word " * 30_000).count("word") == 30_000
+
+
+@pytest.mark.parametrize(
+    ("rows", "last"),
+    [
+        ("By,Jane//Name,Pay/Ann,5", "Name: Ann | Pay: 5"),
+        ("Name,Team/Ann,HR", "Name: Ann | Team: HR"),
+        ("Area,2024,2025/North,1,2", "Area: North | 2024: 1 | 2025: 2"),
+        ("Name,Pay//Ann,5//Bob,6", "Name: Bob | Pay: 6"),
+        ("Name,Pay,Tax/Ann,5,1//Item,Cost/Pen,2", "Item: Pen | Cost: 2"),
+        ("Name,Pay,Tax/Ann,5,1//Seller,Contact/Acme,Jo", "Acme | Jo"),
+        ("Name,Team/Ann,HR//Bob,IT/Cy,Law", "Cy | Law"),
+        ("By,Jane/Name,Pay/Ann,5", "Ann | 5"),
+        ("Area,2025,,2026,/,Plan,Real,Plan,Real/North,1,,3,4", "North | 1 |  | 3 | 4"),
+        ("1001,Ann/1002,Bob", "1002 | Bob"),
+    ],
+)
+def test_no_label_is_better_than_a_wrong_one(rows, last):
+    assert text_of("a.csv", rows.replace("/", "\n").encode()).splitlines()[-1] == last
 
 
 def test_a_word_file_keeps_its_headings():

@@ -11,7 +11,7 @@ from typing import Any, Self
 from pydantic import BaseModel, Field
 from pydantic.json_schema import SkipJsonSchema
 
-_SAME = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2011\u2013\u2014\u2212", "''\"\"--- -", "\u00ad\u200b`")
+_SAME = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2011\u2013\u2014\u2212\u2044", "''\"\"--- -/", "\u00ad\u200b`")
 # Scripts from here on put no spaces between words, so a quote may begin anywhere.
 _UNSPACED = "\u2e80"
 
@@ -88,9 +88,14 @@ def has_quote(text: str, quote: str) -> bool:
 
 
 def _fold(text: str) -> str:
+    # NFKC alone would join these to the digit before them.
+    text = re.sub("[\u00b2\u00b3\u00b9\u2070-\u207f]+", r"^\g<0>^", text)
+    text = re.sub("[\u2080-\u208e]+", r"~\g<0>~", text)
+    text = re.sub(r"(?<=\d)(?=[\u00bc-\u00be\u2150-\u215e])", " ", text)
     text = re.sub(r"\\(?![^\W_]|\s)", "", unicodedata.normalize("NFKC", text))  # Markdown writes List\<int>
     text = re.sub(r"\*(?:(?!\d)|(?<!\d\*))", "", text)  # emphasis, but not 2*3
     text = " ".join(text.translate(_SAME).casefold().split())
+    text = re.sub(r"(?<=[^\s~(])(?!(?<=\d).[-+]?\d)[~^](?!~)", "", text)  # H~2~O is H2O, but 10^6^ is not 106
     return re.sub(r"-(?<=[^\W\d]-) ?(?=[^\W\d])", "", text)
 
 
@@ -99,4 +104,6 @@ def _is_inside_a_word(text: str, at: int) -> bool:
     if not (before and after) or max(before[-1], after[0]) >= _UNSPACED:
         return False
     # Between two letters or digits, at a number's sign or separator, or before the end of "can't".
-    return bool(re.search(r"\w\0\w|\d[.,]\0\d|\d\0[.,]\d|(?<!\w)[-.]\0\d|\w\0't", f"{before}\0{after}"))
+    return bool(
+        re.search(r"\w\0\w|\d[.,^~]\0\d|\d\0[.,^~]\d|\d\0\^-|\d\^\0-|(?<!\w)[-.]\0\d|\w\0't", f"{before}\0{after}")
+    )

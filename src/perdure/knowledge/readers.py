@@ -1,20 +1,20 @@
 """From a file's bytes to its text. Whatever is wrong with a file becomes one error that names the cause."""
 
 import codecs
-import csv
+import ctypes
 import io
+import math
 import re
 import threading
 import zipfile
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime, time
 from pathlib import PurePath
-from statistics import median_high
 from typing import Any
 
 from perdure.core.errors import LimitExceeded, PerdureError, UsageError, missing_extra
+from perdure.knowledge import labels, markup, sheets, word
 from perdure.knowledge.chunking import Part
 from perdure.knowledge.ocr import OCR
 
@@ -24,7 +24,6 @@ _CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _STAMP_CHARS = 100
 """A scan often has this little real text on it, such as a page number."""
 _SCAN_DPI, _SCAN_PIXELS = 300, 5000
-_HEADER_ROWS, _MOST_CELLS = 20, 20_000_000
 
 
 def tidy(text: str) -> str:
@@ -98,36 +97,16 @@ def _html(file: Reading) -> Iterator[Part]:
 
 
 def _docx(file: Reading) -> Iterator[Part]:
-    import mammoth
-
-    no_images = mammoth.images.img_element(lambda image: {})
-    yield _from_html(file, mammoth.convert_to_html(file.archive(), convert_image=no_images).value)
+    html, warnings = word.to_html(file.archive())
+    file.warnings += warnings
+    yield _from_html(file, html)
 
 
 def _from_html(file: Reading, html: str) -> Part:
-    from html_to_markdown import ConversionOptions, PreprocessingOptions, convert
-
     # Without links and emphasis, the stored words are those that a person sees and would quote.
-    options = ConversionOptions(
-        strip_tags=["a", "b", "em", "i", "strong"],
-        skip_images=True,
-        compact_tables=True,
-        extract_metadata=False,
-        preprocessing=PreprocessingOptions(remove_forms=False),  # some sites put a whole page in one
-    )
-    converted = convert(with_bounded_tables(html), options)
-    file.warnings += [warning.message for warning in converted.warnings]
-    return Part(converted.content or "", unit="")
-
-
-def with_bounded_tables(html: str) -> str:
-    """Spans are written out and short rows padded, so a small page could otherwise become a huge text."""
-    html = re.sub(r"""(?i)(col|row)span(?=\s*=)(?!=["']?\d["'\s>])""", r"\1", html)
-    tags = Counter(re.findall(r"<t[rdh]\b|colspan", html.lower()))
-    if (tags["<tr"] + 1) * (tags["<td"] + tags["<th"] + 8 * tags["colspan"]) <= _MOST_CELLS:
-        return html
-    html = re.sub(r"(?i)</t[rdh]\s*>|</?(table|thead|tbody|tfoot)\b[^<>]*>", "", html)
-    return re.sub(r"(?i)<t[dh]\b", " | <wbr", re.sub(r"(?i)<tr\b", "<br", html))
+    text, warnings = markup.to_markdown(html, strip_tags=["a", "b", "em", "i", "strong"], skip_images=True)
+    file.warnings += warnings
+    return Part(text, unit="")
 
 
 def _pdf(file: Reading) -> Iterator[Part]:
@@ -137,10 +116,12 @@ def _pdf(file: Reading) -> Iterator[Part]:
         document = pypdfium2.PdfDocument(file.data)
     try:
         with _PDFIUM:
+            document.init_forms()
             count = len(document)
         for number in range(1, count + 1):
             with _PDFIUM:
-                text, scan = _page(document[number - 1], render=bool(file.ocr))
+                fields = _fields(page := document[number - 1])
+                text, scan = _page(page, render=bool(file.ocr))
             if scan is not None:
                 try:
                     if not file.ocr:
@@ -148,10 +129,55 @@ def _pdf(file: Reading) -> Iterator[Part]:
                     text = max(text, file.ocr.read(scan), key=len)
                 except UsageError as error:
                     file.warnings.append(f"Page {number} is a scan, and was left out: {error}")
-            yield Part(text, "text", number)
+            yield Part("\n".join([text, *fields]), "text", number)
     finally:
         with _PDFIUM:
             document.close()
+
+
+def _fields(page: Any) -> list[str]:
+    """A line for each field of a form that is filled in. Their values are no part of the page's text."""
+    from pypdfium2 import raw
+
+    def read(function: Any) -> str:
+        size = function(page.formenv, field, None, 0)
+        function(page.formenv, field, buffer := (ctypes.c_ushort * (size // 2))(), size)
+        return bytes(buffer)[:-2].decode("utf-16-le", "replace")
+
+    lines = []
+    for index in range(raw.FPDFPage_GetAnnotCount(page) if page.formenv else 0):
+        field = raw.FPDFPage_GetAnnot(page, index)
+        hidden = raw.FPDFAnnot_GetFlags(field) & (raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW)
+        if not hidden and (value := read(raw.FPDFAnnot_GetFormFieldValue)):
+            name = read(raw.FPDFAnnot_GetFormFieldAlternateName) or read(raw.FPDFAnnot_GetFormFieldName)
+            lines.append(f"{name}: {value}")
+        raw.FPDFPage_CloseAnnot(field)
+    return list(dict.fromkeys(lines))  # each radio button has its group's value
+
+
+def _text(text_page: Any) -> str:
+    """Digits that are set smaller than those before them, and off their line, are marked as in 10^6^."""
+    from pypdfium2 import raw
+
+    text: str = text_page.get_text_range()
+    wide = [found.start() for found in re.finditer("[\U00010000-\U0010ffff]", text)]  # each counts as two there
+    x, y, matrix = ctypes.c_double(), ctypes.c_double(), raw.FS_MATRIX()
+
+    def size_and_height(at: int) -> tuple[float, float]:
+        index = raw.FPDFText_GetCharIndexFromTextIndex(text_page, at + bisect_left(wide, at))
+        raw.FPDFText_GetMatrix(text_page, index, matrix)
+        raw.FPDFText_GetCharOrigin(text_page, index, x, y)
+        scale = math.hypot(matrix.a, matrix.b) or 1
+        return raw.FPDFText_GetFontSize(text_page, index) * scale, (y.value * matrix.a - x.value * matrix.b) / scale
+
+    def marked(digits: re.Match[str]) -> str:
+        (size, line), (last, height) = size_and_height(digits.start()), size_and_height(digits.end() - 1)
+        if last > size * 0.9 or abs(height - line) < size * 0.1:
+            return digits[0]
+        cut = bisect_left(range(*digits.span()), True, key=lambda at: size_and_height(at)[0] <= size * 0.9)
+        return digits[0][:cut] + markup.marked(digits[0][cut:], "sup" if height > line else "sub")
+
+    return re.sub(r"\d(?:[-\u2212]?\d)+", marked, text)
 
 
 def _page(page: Any, *, render: bool) -> tuple[str, bytes | None]:
@@ -159,7 +185,7 @@ def _page(page: Any, *, render: bool) -> tuple[str, bytes | None]:
     from pypdfium2.raw import FPDF_PAGEOBJ_IMAGE
 
     try:
-        text = page.get_textpage().get_text_range().replace("\ufffe", "")  # stands for a hyphen at a line's end
+        text = _text(page.get_textpage()).replace("\ufffe", "")  # stands for a hyphen at a line's end
         if (chars := len(text.strip())) >= _STAMP_CHARS:
             return text, None
         width, height = page.get_size()
@@ -178,54 +204,19 @@ def _page(page: Any, *, render: bool) -> tuple[str, bytes | None]:
 
 
 def _csv(file: Reading) -> Iterator[Part]:
-    text = file.text()
-    if stated := re.match(r"sep=(.)\r?\n", text):  # Excel's way to name the delimiter
-        text = text[stated.end() :]
-
-    def rows(delimiter: str, chars: int | None = None) -> Iterator[list[str]]:
-        return csv.reader(io.StringIO(text[:chars], newline=""), delimiter=delimiter, skipinitialspace=True)
-
-    def steadiness(delimiter: str) -> int:
-        """How many of the first rows it cuts into the same number of cells."""
-        return max(Counter(len(row) for row in rows(delimiter, 20_000) if len(row) > 1).values(), default=0)
-
-    yield _table(file, rows(stated[1] if stated else max("\t;,|", key=steadiness)), "")
+    yield _table(file, (dict(enumerate(row)) for row in sheets.csv_rows(file.text())), "")
 
 
 def _xlsx(file: Reading) -> Iterator[Part]:
-    import openpyxl
-
-    book = openpyxl.load_workbook(file.archive(), read_only=True, data_only=True)
-    for sheet in book.worksheets:
-        if sheet.sheet_state == "visible":
-            sheet.reset_dimensions()  # some programs state a size that is wrong
-            yield _table(file, ([_cell(cell) for cell in row] for row in sheet.iter_rows()), sheet.title)
+    for title, rows in sheets.excel_sheets(file.archive(), file.warnings):
+        yield _table(file, rows, title)
 
 
-def _cell(cell: Any) -> str:
-    value = cell.value
-    if isinstance(value, datetime) and value.time() == time():
-        return value.date().isoformat()
-    if type(value) in (int, float):
-        return f"{value * 100:.15g}%" if cell.number_format.endswith("%") else f"{value:.15g}"
-    return "" if value is None else str(value)
-
-
-def _table(file: Reading, rows: Iterable[Sequence[str]], title: str) -> Part:
-    """A line for each row, in which each value has its column's name, so that any chunk stands alone."""
-    cells = [{column: " ".join(cell.split()) for column, cell in enumerate(row) if cell.strip()} for row in rows]
-    first = [(number, row) for number, row in enumerate(cells) if row][:_HEADER_ROWS]
-    widths = [len(row) for _, row in first] or [0]
-    # Titles and notes above the header fill fewer columns. The header itself may leave the first one empty.
-    least = max(median_high(widths), max(widths) // 2 + 1)
-    header = next((number for number, row in first if len(row) + (len(row) > 1 and 0 not in row) >= least), 0)
+def _table(file: Reading, rows: Iterable[Mapping[int, str]], title: str) -> Part:
     lines, size = [], 0
-    for number, row in enumerate(cells):
-        names = cells[header] if number > header else {}
-        lines.append(
-            " | ".join(f"{names[column]}: {cell}" if column in names else cell for column, cell in row.items())
-        )
-        check_size(size := size + len(lines[-1]), file.max_bytes)
+    for line in labels.lines(rows):
+        lines.append(line)
+        check_size(size := size + len(line), file.max_bytes)
     return Part("\n".join(lines), "rows", title=title, unit="row")
 
 
@@ -239,3 +230,5 @@ READERS: dict[str, Callable[[Reading], Iterable[Part]]] = {
     ".docx": _docx,
     ".xlsx": _xlsx,
 }
+EDITIONS = dict.fromkeys([".html", ".htm", ".csv", ".tsv", ".pdf", ".docx", ".xlsx"], "2 ")
+"""Change a type's when its reader gives other text, and files that are indexed already are read again."""

@@ -11,12 +11,12 @@ from html import unescape
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import Annotated, Any
 
-from html_to_markdown import ConversionOptions, PreprocessingOptions, convert
 from pydantic import Field
 from yarl import URL
 
 from perdure import Media, Tool, ToolError, UsageError, invoke
-from perdure.knowledge.readers import Reading, with_bounded_tables
+from perdure.knowledge.markup import TOO_MERGED, to_markdown
+from perdure.knowledge.readers import Reading
 from perdure.toolsets.service import MAX_BYTES, Request, Response, Service, base_of, send
 
 _HEADERS = {"User-Agent": "Mozilla/5.0 (compatible; Perdure)", "Accept": "text/markdown, text/html;q=0.9, */*;q=0.5"}
@@ -240,18 +240,17 @@ def _words(tag: Any) -> str:
 
 
 def _markdown(html: str, url: str) -> Page:
-    options = ConversionOptions(
+    text, warnings = to_markdown(
+        html,
         base_url=url,
         exclude_selectors=["svg", "iframe", "select"],
-        preprocessing=PreprocessingOptions(remove_forms=False),  # some sites put the whole page in one
         inline_data_media="alt_text_only",
-        extract_metadata=False,
-        compact_tables=True,
         max_depth=128,  # each level of a quotation or a list is repeated on every line
     )
-    converted = convert(with_bounded_tables(html), options)
-    text = (converted.content or "").strip()
-    if any("skipped" in warning.message for warning in converted.warnings):
+    text = text.strip()
+    if any("skipped" in warning for warning in warnings):
         text += "\n\n(The page is nested too deeply, and part of it is left out.)"
+    if TOO_MERGED in warnings:
+        text += f"\n\n({TOO_MERGED})"
     title = re.search(r"(?i)<title\b[^<>]{0,200}>([^<]{0,1000})", html)
     return Page(url, " ".join(unescape(title[1]).split()) if title else "", text)

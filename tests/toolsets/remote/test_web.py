@@ -78,6 +78,11 @@ async def test_odd_pages_stay_small_and_say_what_is_missing(site):
     assert (len(ragged) < 100_000, ragged.count("| y | z")) == (True, 4000)
 
 
+async def test_values_keep_their_columns_and_digits(site):
+    server = await site(lambda request: "<table><tr><td rowspan=10>a<td>0" + "<tr><td>10<sup>6</sup>" * 9)
+    assert (await local().fetch(server.url)).text.endswith("\n|  | 10^6^ |")
+
+
 async def test_a_pdf_is_read_as_text_if_it_has_any(site):
     pdf = b"""%PDF-1.4
 1 0 obj <</Type /Catalog /Pages 2 0 R>> endobj 2 0 obj <</Type /Pages /Kids [3 0 R] /Count 1>> endobj
