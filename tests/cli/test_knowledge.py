@@ -40,6 +40,11 @@ def test_a_folder_is_indexed_and_searched_with_no_key(perdure):
     assert "Converted 2 documents" in perdure("index", "--reindex", "--app", "library.py")[1]
     assert perdure.json("search", "noon", "--app", "library.py")[0]["source"] == "docs/parcels.txt"
 
+    assert perdure("index", "--list")[0] == "docs/parcels.txt\ndocs/refunds.md\n"
+    assert "no source 'doc'" in perdure("index", "--remove", "doc", code=1)[1]
+    assert perdure("index", "--remove", "docs/parcels.txt")[0] == "Removed 1 document.\n"
+    assert (perdure.json("index", "--remove", "docs"), perdure.json("index", "--list")) == ({"removed": 1}, [])
+
 
 def test_indexing_that_was_killed_is_finished_by_the_next(perdure):
     (docs := perdure.folder / "docs").mkdir()

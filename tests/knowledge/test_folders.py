@@ -89,6 +89,50 @@ async def test_two_folders_of_one_name_do_not_replace_each_other(make, docs, tmp
     assert await knowledge.sources(tenant="t") == ["a.md"]
 
 
+async def test_secrets_and_installed_packages_are_skipped(make, docs):
+    for name in "credentials.csv", "sub/secrets/db.txt", "env/pyvenv.cfg", "env/a.txt", "lib/site-packages/a.txt":
+        (docs / name).parent.mkdir(parents=True, exist_ok=True)
+        (docs / name).write_text("hunter2")
+    (docs / "link.csv").symlink_to("credentials.csv")
+    report = await (knowledge := make()).index(docs)
+    assert sorted(report.warnings) == ["docs/credentials.csv", "docs/link.csv", "docs/sub/secrets/db.txt"]
+    assert (report.added, (await knowledge.index(docs / "sub/secrets")).added) == (3, 0)
+    await knowledge.index(docs / "credentials.csv")
+    await knowledge.index(docs)
+    assert "credentials.csv" in await knowledge.sources()
+
+
+async def test_a_file_has_one_source_by_whichever_path_it_is_indexed(make, database, docs):
+    knowledge = make(database)
+    for part in "a.md", "b.txt", "sub":
+        await knowledge.index(docs / part)
+    (docs / "b.txt").unlink()
+    await knowledge.index(docs, metadata={"team": "x"})
+    (docs / "a.md").write_text("tan kettle")
+    assert await knowledge.index(docs / "a.md") == Report(updated=1, chunks=1)
+    assert await knowledge.index(docs / "sub") == Report(unchanged=1)
+    assert await knowledge.sources() == await knowledge.sources({"team": "x"}) == ["docs/a.md", "docs/sub/c\u00a0d.csv"]
+    await knowledge.index(docs / "a.md", name="mine")
+    await knowledge.index(docs / "sub", metadata={"team": "y"})
+    assert await knowledge.index(docs, metadata={"team": "x"}) == Report(unchanged=2)
+
+
+async def test_a_renamed_folder_is_not_indexed_twice(make, database, docs):
+    await (knowledge := make(database)).index(docs)
+    moved = docs.rename(docs.with_name("moved"))
+    (moved / "a.md").write_text("tan kettle")
+    with pytest.raises(RunFailed, match="--name docs"):
+        await knowledge.index(moved)
+    assert await knowledge.index(moved, name="docs") == Report(updated=1, unchanged=2, chunks=1)
+    assert await knowledge.index(moved) == Report(unchanged=3)
+
+
+async def test_a_type_is_read_again_when_its_reader_changes(make, docs, monkeypatch):
+    await (knowledge := make()).index(docs)
+    monkeypatch.setitem(folders.EDITIONS, ".csv", "next ")
+    assert await knowledge.index(docs) == Report(updated=1, unchanged=2, chunks=1)
+
+
 async def test_a_failed_run_goes_on_from_where_it_stopped(make, docs, tmp_path, monkeypatch):
     monkeypatch.setattr(folders, "_STEP_SECONDS", 0)
     knowledge = make(None)

@@ -78,14 +78,25 @@ def _run(documents: "Knowledge", work: Coroutine[Any, Any, T]) -> T:
 @click.option("--chunk-size", type=int, metavar="CHARS", help="The most that a chunk holds.")
 @click.option("--allow-empty", is_flag=True, help="Drop its documents even if none is left.")
 @click.option("--reindex", is_flag=True, help="First convert the whole collection to the present embedder and store.")
+@click.option("--list", "listing", is_flag=True, help="Show the sources that are indexed, and change nothing.")
+@click.option("--remove", metavar="SOURCE", help="Drop this document, or all under this folder. Files are not touched.")
 @_options
-def index(path: str | None, chunk_size: int | None, reindex: bool, as_json: bool, **given: Any) -> None:
+def index(
+    path: str | None, chunk_size: int | None, reindex: bool, listing: bool, remove: str, as_json: bool, **given: Any
+) -> None:
     """Bring the index in line with the folder or file at PATH. Exits with 1 if a file could not be read."""
-    if not (path or reindex):
-        raise click.UsageError("Give the PATH of a folder or a file.")
+    if bool(path or reindex) + listing + bool(remove) != 1:
+        raise click.UsageError("Give one of these: the PATH of a folder or a file, --list, or --remove SOURCE.")
     documents = _knowledge(given, chunking=None if chunk_size is None else knowledge.Chunking(chunk_size))
     if Path("manage.py").is_file() and not (documents.database or Storage.default or os.getenv("PERDURE_DATABASE_URL")):
         note("Django's agents will not find these. For them, name Django's database with --database URL.", "yellow")
+    whose = {"tenant": given["tenant"], "user": given["user"]}
+    if listing:
+        sources = _run(documents, documents.sources(given["metadata"], **whose))
+        write_json(sources) if as_json else say("\n".join(sources)) if sources else note("Nothing is indexed here.")
+    if remove:
+        removed = _run(documents, _remove(documents, remove, given["metadata"], whose))
+        write_json({"removed": removed}) if as_json else say(f"Removed {count(removed, 'document')}.")
     if reindex:
         note(f"Converted {count(_run(documents, documents.reindex()), 'document')}.")
     if not path:
@@ -94,6 +105,14 @@ def index(path: str | None, chunk_size: int | None, reindex: bool, as_json: bool
         report = _run(documents, documents.index(path, progress=advance, **given))
     write_json(asdict(report)) if as_json else _show(report)
     sys.exit(bool(report.failed))
+
+
+async def _remove(documents: "Knowledge", source: str, metadata: dict[str, Any], whose: dict[str, Any]) -> int:
+    under = metadata | {"source": {"$prefix": f"{source.rstrip('/')}/"}}
+    removed = await documents.delete(source, filter=metadata, **whose) + await documents.delete(filter=under, **whose)
+    if not removed:
+        raise UsageError(f"This owner has no source {source!r}, nor any under it. See them with: perdure index --list")
+    return removed
 
 
 def _show(report: "Report") -> None:

@@ -5,6 +5,7 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,11 @@ from perdure.core.jsontext import clean
 from perdure.knowledge import tables
 from perdure.knowledge.documents import Draft, Intake, check_source
 from perdure.knowledge.index import BATCH_CHUNKS, Index
-from perdure.knowledge.readers import READERS
+from perdure.knowledge.places import SECRETS, Place, is_skipped, parts_of, place_of
+from perdure.knowledge.readers import EDITIONS, READERS
 from perdure.knowledge.tables import TABLES
 
-_SKIPPED_FOLDERS = ("node_modules", "__pycache__")
+_WITHHELD = "It was skipped, as such a file often holds secrets. If it holds none, index it by its own path."
 _BATCH_FILES = 500
 _STEP_SECONDS = 10
 _PROGRESS_EVENTS = 500
@@ -34,7 +36,7 @@ class Report:
     failed: dict[str, str] = field(default_factory=dict)
     """Why each of these could not be read. What the index had of them is kept."""
     warnings: dict[str, str] = field(default_factory=dict)
-    """What was left out of files that were indexed."""
+    """What was left out of files that were indexed, and why a file was skipped."""
     ignored: dict[str, int] = field(default_factory=dict)
     """How many files had each suffix that is not read."""
 
@@ -49,15 +51,27 @@ class Folder:
     def __init__(
         self, ctx: Context, index: Index, intake: Intake, path: str, name: str | None, metadata: dict[str, Any]
     ) -> None:
-        self._ctx, self._index, self._intake, self._metadata = ctx, index, intake, metadata
+        self._ctx, self._index, self._intake = ctx, index, intake
         self._root, self._named = Path(path), name is not None
-        self._name = check_source((name or self._root.name or "root").rstrip("/"))
+        self._place = Place(check_source((name or self._root.name or "root").rstrip("/")), clean(path), metadata)
         self._files: list[str] | None = None
         """Paths from the root, each with a slash before it. A root that is a file is ""."""
         self._listing, self._shown = Report(), -1
 
+    @property
+    def _within(self) -> str:
+        """The path to the root from the indexed folder that it is part of, or ""."""
+        return clean(str(self._root)).removeprefix(self._place.path).replace(os.sep, "/")
+
+    @cached_property
+    def _name(self) -> str:
+        """The root's own source."""
+        return self._place.name + self._within
+
     async def run(self, *, allow_empty: bool) -> Report:
         report, after = Report(), None
+        if not self._named:
+            self._place = await self._ctx.step("place", self._find_place)
         await self._ctx.step("claim", self._claim)
         while True:
             part, after = await self._ctx.step("files", self._some_files, after)
@@ -67,11 +81,14 @@ class Folder:
         report.include(await self._ctx.step("drop", self._drop, allow_empty))
         return report
 
+    async def _find_place(self) -> Place:
+        return await place_of(self._index, self._intake, self._place)
+
     async def _claim(self) -> None:
         await self._listed()
         await self._index.fingerprints([])
-        owner, path = self._index.owner, clean(str(self._root))
-        await self._index.storage.write(TABLES, tables.claim_folder, owner, self._name, path, take=self._named)
+        owner, (name, path, _) = self._index.owner, self._place
+        await self._index.storage.write(TABLES, tables.claim_folder, owner, name, path, take=self._named)
 
     async def _listed(self) -> list[str]:
         if self._files is None:
@@ -82,22 +99,26 @@ class Folder:
 
     def _walk(self) -> Iterator[str]:
         inside, ignored, failed = self._root.resolve(), self._listing.ignored, self._listing.failed
-        pending = [""]
+        pending, within, warnings = [""], self._within, self._listing.warnings
         while pending:
             folder = pending.pop()
             try:
                 with os.scandir(f"{self._root}{folder}") as entries:
                     for entry in entries:
                         relative, suffix = f"{folder}/{entry.name}", os.path.splitext(entry.name)[1].lower()
-                        # Office keeps a "~$" file beside each that is open.
-                        if entry.name.startswith((".", "~$")) or entry.name in _SKIPPED_FOLDERS:
+                        if is_skipped(entry.path, folder=entry.is_dir(follow_symlinks=False)):
                             continue
-                        if entry.is_symlink() and not Path(os.path.realpath(entry)).is_relative_to(inside):
-                            self._listing.warnings[clean(self._name + relative)] = "It links out of the folder."
+                        target = Path(os.path.realpath(entry)) if entry.is_symlink() else None
+                        if target and not target.is_relative_to(inside):
+                            warnings[clean(self._name + relative)] = "It links out of the folder."
                         elif entry.is_dir(follow_symlinks=False):
                             pending.append(relative)
                         elif suffix not in READERS:
                             ignored[clean(suffix)] = ignored.get(clean(suffix), 0) + 1
+                        elif (within + relative)[1:] in SECRETS or (
+                            target and target.relative_to(inside).as_posix() in SECRETS
+                        ):
+                            warnings[clean(self._name + relative)] = _WITHHELD
                         elif clean(relative) != relative:
                             failed[clean(self._name + relative)] = "Its name is not UTF-8. Rename it."
                         else:
@@ -130,23 +151,27 @@ class Folder:
     def _read(self, batch: list[str], known: dict[str, str], report: Report, chunks: int) -> tuple[list[Draft], int]:
         """Read files until those that changed have so many chunks. Returns those, and how many were read."""
         drafts, count, intake, stop_at = [], 0, self._intake, time.monotonic() + _STEP_SECONDS
-        path = clean(str(self._root))
+        name, path, metadata = self._place
         for relative in batch:
             if chunks <= 0 or (count and time.monotonic() > stop_at):
                 break
             source, count = self._name + relative, count + 1
+            edition = EDITIONS.get(os.path.splitext(relative or self._root.name)[1].lower(), "")
             try:
                 data = intake.load(f"{self._root}{relative}")
-                if check_source(source) in known and known[source] == intake.fingerprint(data, self._metadata):
+                if check_source(source) in known and known[source] == edition + intake.fingerprint(data, metadata):
                     report.unchanged += 1
                     continue
-                draft, warnings = intake.of_file(data, relative or self._root.name, source, self._metadata)
+                draft, warnings = intake.of_file(data, relative or self._root.name, source, metadata)
             except PerdureError as error:
                 report.failed[source] = str(error)
                 continue
             if warnings:
                 report.warnings[source] = " ".join(warnings[:3])
-            drafts.append(draft._replace(folder=self._name, path=path))
+            if known.get(source) == edition + draft.fingerprint:  # the same is left out as before
+                report.unchanged += 1
+                continue
+            drafts.append(draft._replace(folder=name, path=path, fingerprint=edition + draft.fingerprint))
             report.updated += source in known
             report.added += source not in known
             report.chunks += len(draft.chunks)
@@ -161,18 +186,29 @@ class Folder:
             place = bisect_right(files, relative := source[len(self._name) :])
             return not ((place and files[place - 1] == relative) or source.startswith(unseen))
 
-        gone, stored = list[str](), [""]
-        while stored := await index.storage.read(TABLES, tables.folder_sources, index.owner, self._name, stored[-1]):
-            gone += filter(is_gone, stored)
+        own = await self._stored(self._place.name)
+        gone = [source for source in own if f"{source}/".startswith(f"{self._name}/") and is_gone(source)]
         if gone and not files and not allow_empty:
             raise UsageError(
                 f"{self._root} has no documents, and the index has {len(gone):,} from it. Nothing was dropped, in "
                 "case a disk is not mounted. To drop them, say --allow-empty (allow_empty=True in Python).",
                 code="empty_folder",
             )
+        for part in await parts_of(index, self._place) if files or allow_empty else ():
+            name = self._place.name + part.path.removeprefix(self._place.path).replace(os.sep, "/")
+            for source in await self._stored(part.name):
+                here = name + source.removeprefix(part.name)
+                if f"{here}/".startswith(f"{self._name}/") and (here in own or is_gone(here)):
+                    gone.append(source)
         for start in range(0, len(gone) or 1, _BATCH_FILES):
             report.removed += await index.delete(gone[start : start + _BATCH_FILES], [])
         return report
+
+    async def _stored(self, folder: str) -> set[str]:
+        sources, some, index = set[str](), [""], self._index
+        while some := await index.storage.read(TABLES, tables.folder_sources, index.owner, folder, some[-1]):
+            sources.update(some)
+        return sources
 
 
 Progress = Callable[[int, int], object]
