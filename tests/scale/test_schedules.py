@@ -166,3 +166,5 @@ async def test_without_retention_nothing_is_pruned_and_a_bad_one_is_refused(cloc
         assert len(await fired(runtime, 2)) == 2
     with pytest.raises(UsageError, match="RETENTION"):
         Runtime(retention=timedelta(days=-1))
+    with pytest.raises(UsageError, match=r"timedelta\(days=30\)"):
+        Runtime(retention=30)

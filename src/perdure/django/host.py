@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Coroutine
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from contextvars import Context
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from asgiref.sync import async_to_sync
@@ -39,7 +40,7 @@ def new_runtime(**options: Any) -> Runtime:
     """A runtime as the settings describe it. Keywords replace its arguments."""
     as_given = "concurrency", "deps", "limits", "lease_seconds", "metadata_only", "schedules", "webhooks"
     described = {name: conf.get(name.upper()) for name in as_given}
-    described["retention"] = (days := conf.get("RETENTION_DAYS")) and days * 86_400
+    described["retention"] = (days := conf.get("RETENTION_DAYS")) and timedelta(days=days)
     if "database" not in options:
         options["database"] = database.url()
     runtime = Runtime(conf.programs().values(), **described | options)

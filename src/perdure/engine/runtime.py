@@ -108,6 +108,8 @@ class Runtime:
         """These five can be changed until the runtime is opened."""
         self._deps, self.limits = deps, limits or Limits()
         self._lease_seconds = _setting(lease_seconds, "PERDURE_LEASE_SECONDS", 0.1, 86_400) or 15
+        if isinstance(retention, int | float) and retention < 86_400:  # taken for days, it would erase nearly all
+            raise UsageError(f"`retention` needs its unit, as in retention=timedelta(days={retention:g}).")
         days = None if retention is None else clock.seconds_of(retention) / 86_400
         self._retention_days = _setting(days, "PERDURE_RETENTION_DAYS", 1e-6, 1e5)
         self.metadata_only = content.metadata_only(metadata_only)
