@@ -26,6 +26,7 @@ from perdure.core.usage import Usage
 from perdure.engine import relations, steps
 from perdure.engine.branch import Branch, Raised, current, current_step
 from perdure.engine.children import SpawnOptions, child_report, raise_unless_completed, spawn
+from perdure.engine.journal import warn_once
 from perdure.engine.program import HasProgram, Program, read_output
 from perdure.engine.storage import Storage, storage_of
 from perdure.store import rows
@@ -51,6 +52,9 @@ class Child:
 
 
 class Context(Generic[Deps]):
+    _key_of_run: str | None = None
+    """Once it has been read between steps."""
+
     def __init__(self, attempt: "Attempt", call_id: str | None = None, tool: str | None = None) -> None:
         run = attempt.run
         self.attempt = attempt
@@ -100,10 +104,15 @@ class Context(Generic[Deps]):
 
     @property
     def idempotency_key(self) -> str:
-        """The same each time this call or step is tried, in this run and its retries. Give it to other services."""
+        """The same each time this call or step is tried, in this run and its retries. Give it to other services.
+
+        Read it inside the step. Between steps it is the key of the whole run.
+        """
         lineage = self.attempt.queued.get("lineage", self.run_id)
-        work = self.call_id or current_step.get()
-        return f"{lineage}_{digest(work)[:16]}" if work else lineage
+        if work := self.call_id or current_step.get():
+            return f"{lineage}_{digest(work)[:16]}"
+        self._key_of_run = str(lineage)
+        return self._key_of_run
 
     def emit(self, name: str, value: Any = None) -> None:
         """Add a `custom` event to the journal, such as progress. Sync tools may call it from their thread."""
@@ -164,6 +173,11 @@ class Context(Generic[Deps]):
         """
         if not isinstance(name, str) or not callable(function):
             raise UsageError("A step takes a name and a function, as in ctx.step('create', create_account, email).")
+        if self._key_of_run and any(each is self._key_of_run for each in (*args, *kwargs.values())):
+            warn_once(
+                f"A step of {self.program!r} was given the run's idempotency key, which all its steps share. "
+                "For a key of its own, pass it `ctx`, and read ctx.idempotency_key inside it."
+            )
         work = partial(steps.run_step, self.attempt, clean(name), function, args, kwargs, once)
         return self._durable("step", name, work)
 

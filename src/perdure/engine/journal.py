@@ -6,7 +6,7 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any, TypeVar
 
 from perdure.core import clock
@@ -28,6 +28,11 @@ Release = tuple[Entry | None, float | None]
 log = logging.getLogger("perdure")
 _MOST_TOKENS = 10**13
 """For one run. A few larger counts would overflow every sum of their family's and their tenant's usage."""
+
+
+@lru_cache(maxsize=256)
+def warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 async def persist(operation: Callable[[], Awaitable[T]], give_up: Callable[[], bool] = bool) -> T:

@@ -18,6 +18,7 @@ from perdure.core.jsontext import dumps, faithful, plain
 from perdure.core.limits import Limits
 from perdure.core.messages import content_to_json
 from perdure.engine.signature import check_result, explain, signature_of, validate
+from perdure.engine.survival import alteration, altered
 
 if TYPE_CHECKING:
     from perdure.engine.context import Context
@@ -99,10 +100,12 @@ class Scope:
         return redact(input) if redact else input
 
     def first_input(self, name: str, input: Any) -> Any:
-        input = self.accept(name, input)
-        if check := getattr(self.programs.get(name), "check_input", None):
-            check(input)
-        return input
+        stored, program = self.accept(name, input), self.programs.get(name)
+        if check := getattr(program, "check_input", None):
+            check(stored)
+        if isinstance(program, Workflow) and not hasattr(program, "redact"):
+            program.check_unaltered(input, stored)
+        return stored
 
 
 class Workflow:
@@ -127,8 +130,9 @@ class Workflow:
         if not hasattr(ctx, "attempt"):  # it was taken for an agent's `run`
             raise UsageError(f"{self.name!r} is a workflow. Give it to a Runtime, and use runtime.submit(it, input).")
         returns = self.signature.returns
-        output = plain(await self.function(ctx, **self._steady_arguments(ctx, input)), "output")
-        check_result(returns, output, f"workflow {self.name!r}")
+        output = plain(returned := await self.function(ctx, **self._steady_arguments(ctx, input)), "output")
+        if how := check_result(returns, returned, output, f"workflow {self.name!r}"):
+            ctx.attempt.ending = {"altered": how}  # its JSON is right, so only a reader in Python is refused
         return output
 
     def _steady_arguments(self, ctx: "Context", input: Any) -> dict[str, Any]:
@@ -142,6 +146,15 @@ class Workflow:
 
     def check_input(self, input: Any) -> None:
         self._arguments(input)
+
+    def check_unaltered(self, given: Any, stored: Any) -> None:
+        if given == stored:  # it was JSON already
+            return
+        names, back = self.signature.names, self._arguments(stored)
+        given = {names[0]: given} if len(names) == 1 else given if isinstance(given, dict) else {}
+        for name in given.keys() & back.keys():
+            if how := alteration(given[name], back[name]):
+                raise altered(f"input of workflow {self.name!r}", how)
 
     def input_for(self, arguments: dict[str, Any]) -> Any:
         names = self.signature.names
@@ -159,6 +172,8 @@ class Workflow:
 
     def read_output(self, completed: dict[str, Any]) -> Any:
         returns = self.signature.returns
+        if how := completed.get("altered"):
+            raise altered(f"output of workflow {self.name!r}", how)
         return validate(returns, completed["output"]) if returns else plain(completed["output"])
 
     def related(self) -> Iterator[Program | HasProgram]:

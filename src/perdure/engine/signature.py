@@ -17,6 +17,7 @@ from typing_extensions import TypedDict
 
 from perdure.core.errors import UsageError
 from perdure.core.jsontext import dumps
+from perdure.engine.survival import alteration
 
 _EMPTY = inspect.Parameter.empty
 _known: dict[bool, WeakKeyDictionary[Any, "Signature"]] = {False: WeakKeyDictionary(), True: WeakKeyDictionary()}
@@ -45,10 +46,10 @@ def validate(adapter: TypeAdapter[Any], value: Any) -> Any:
     return adapter.validate_json(dumps(value))
 
 
-def check_result(returns: TypeAdapter[Any] | None, result: Any, whose: str) -> None:
+def check_result(returns: TypeAdapter[Any] | None, returned: Any, result: Any, whose: str) -> str | None:
+    """Says how what was `returned` would be altered, if it is read from its JSON `result`."""
     try:
-        if returns:
-            validate(returns, result)
+        return alteration(returned, validate(returns, result)) if returns else None
     except ValidationError as error:
         raise UsageError(f"The result of {whose} does not fit its return annotation: {explain(error)}.") from None
 

@@ -7,6 +7,7 @@ from typing import Any
 from perdure.core.errors import UsageError
 from perdure.core.events import Event
 from perdure.core.jsontext import plain
+from perdure.engine.journal import warn_once
 
 
 class State:
@@ -35,6 +36,11 @@ class State:
         now, saved = plain(self.values.copy(), "state"), self._saved
         changed = {key: value for key, value in now.items() if key not in saved or saved[key] != value}
         unset = [key for key in saved if key not in now]
+        for key, value in changed.items():
+            if self.values.get(key) != value:
+                warn_once(
+                    f"ctx.state[{key!r}] is not plain JSON, so it is read back otherwise after a wait or a crash."
+                )
         if changed or unset:
             self.record("state.changed", {"set": changed, "unset": unset, **about})
             self._saved = now

@@ -14,6 +14,7 @@ from perdure.core.jsontext import digest, faithful, plain
 from perdure.engine import taps
 from perdure.engine.branch import FAILURES, current_step, is_interruption
 from perdure.engine.signature import check_result, signature_of, validate
+from perdure.engine.survival import altered
 from perdure.engine.threads import invoke
 from perdure.store import requests
 
@@ -57,7 +58,8 @@ async def run_step(
         async def work() -> Any:
             returned = await invoke(taps.outside(attempt, key, function), *args, **kwargs)
             result = faithful(returned, f"result of step {name!r}")
-            check_result(returns, result, f"step {name!r}")
+            if how := check_result(returns, returned, result, f"step {name!r}"):
+                raise altered(f"result of step {name!r}", how)
             return result
 
         ended = await perform(attempt, {"key": key, "name": name}, work, arguments=arguments, once=once)

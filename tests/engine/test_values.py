@@ -1,0 +1,150 @@
+"""A value that passes through the journal is the same afterwards, or is refused."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any, Generic, TypeVar
+
+import pytest
+from pydantic import BaseModel, Field, field_serializer, field_validator
+
+from perdure import Context, RunFailed, Runtime, UsageError, workflow
+from perdure.engine.journal import warn_once
+from tests.world import output
+
+T = TypeVar("T")
+
+
+class Fee(BaseModel):
+    fee: int = Field(0, serialization_alias="feeMinor")
+
+
+class Cents(BaseModel):
+    amount: int
+
+    @field_validator("amount")
+    @classmethod
+    def from_whole(cls, amount):
+        return amount * 100
+
+
+@dataclass
+class Doubled:
+    amount: int
+
+    def __post_init__(self):
+        self.amount *= 2
+
+
+class Paid(BaseModel):
+    id: int
+
+
+class Declined(BaseModel):
+    id: int
+
+
+class PaidLate(Paid):
+    days: int
+
+
+class Page(BaseModel, Generic[T]):
+    items: list[T]
+
+
+class Receipt(BaseModel):
+    at: datetime
+    risk: int = Field(0, exclude=True)
+    more: dict[str, Any] = {}
+    tags: set[str] = set()
+
+    @field_serializer("at")
+    def to_the_second(self, at):
+        return at.isoformat(timespec="seconds")
+
+
+def programs(kind, value):
+    def give() -> kind:
+        return value
+
+    @workflow
+    async def steps(ctx: Context) -> None:
+        await ctx.step("give", give)
+
+    @workflow
+    async def takes(ctx: Context, given: kind) -> None:
+        pass
+
+    @workflow
+    async def returns(ctx: Context) -> kind:
+        return value
+
+    @workflow
+    async def calls(ctx: Context) -> None:
+        await ctx.call(returns)
+
+    return steps, takes, returns, calls
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "how"),
+    [
+        (Fee, Fee(fee=5), "Fee.fee gets another value"),
+        (list[Cents], [Cents(amount=0), Cents(amount=5)], "Cents.amount gets"),
+        (dict[str, Doubled], {"a": Doubled(1)}, "Doubled.amount gets"),
+        (Paid | Declined, Declined(id=1), "Declined is read as Paid"),
+        (Page[Paid | Declined], Page(items=[Declined(id=1)]), "Declined is read as Paid"),
+    ],
+)
+async def test_a_model_that_would_come_back_changed_is_refused(kind, value, how):
+    steps, takes, returns, calls = all = programs(kind, value)
+    async with Runtime(all, database="memory:") as runtime:
+        for failing in steps, calls:
+            with pytest.raises(RunFailed, match=how) as caught:
+                await output(await runtime.submit(failing))
+            assert caught.value.code == "altered"
+        with pytest.raises(UsageError, match=f"input .* {how}"):
+            await runtime.submit(takes, value)
+        run = await runtime.submit(returns)
+        with pytest.raises(UsageError, match=f"output .* {how}"):
+            await output(run)
+        assert await run.status() == "completed"
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (Cents, {"amount": 5}),
+        (Paid, PaidLate(id=1, days=2)),
+        (Page[Paid], Page(items=[Paid(id=1)])),
+        (Receipt, Receipt(at=datetime(2030, 1, 1, 0, 0, 0, 5, UTC), risk=9, more={"a": Decimal(1)}, tags=set("abc"))),
+        (list[float], [float("nan"), 1]),
+    ],
+)
+async def test_what_an_annotation_or_a_serializer_asks_for_is_no_change(kind, value):
+    all = programs(kind, value)
+    async with Runtime(all, database="memory:") as runtime:
+        for program in all:
+            run = await runtime.submit(program, value if program.name == "takes" else None)
+            await output(run)
+            assert await run.status() == "completed"
+
+
+async def test_state_that_is_not_json_and_a_shared_key_are_pointed_out(caplog):
+    keys = []
+
+    @workflow
+    async def pays(ctx: Context, careless: bool) -> None:
+        ctx.state["paid"] = {7: "1.10"} if careless else {"7": "1.10"}
+        await ctx.step("note", len, ctx.run_id)
+        for _ in range(2):
+            own = (lambda: keys.append(ctx.idempotency_key),)
+            await ctx.step("pay", *((keys.append, ctx.idempotency_key) if careless else own))
+
+    warn_once.cache_clear()
+    async with Runtime([pays], database="memory:") as runtime:
+        await output(await runtime.submit(pays, False))
+        assert len(set(keys)) == 2 and not caplog.messages
+        await output(await runtime.submit(pays, True))
+    state, key = caplog.messages
+    assert "ctx.state['paid']" in state and "all its steps share" in key
