@@ -247,6 +247,35 @@ def test_edits_keep_line_endings_the_bom_and_the_mode(root, style):
         assert path.stat().st_mode & 0o777 == 0o750
 
 
+def test_each_line_of_a_mixed_file_keeps_its_own_ending(root):
+    files, path = Files(root), root / "mixed.csv"
+    for edit in (
+        lambda: files.edit_file("mixed.csv", '"x\ny"\nb', '"x\ny"\nB'),
+        lambda: files.edit_lines("mixed.csv", [LineEdit(start=address(files, "mixed.csv", 4), text="B")]),
+        lambda: files.write_file("mixed.csv", 'a\n"x\ny"\nB\nc\n'),
+    ):
+        path.write_bytes(b'a\r\n"x\ny"\r\nb\r\nc\n')
+        edit()
+        assert path.read_bytes() == b'a\r\n"x\ny"\r\nB\r\nc\n'
+    files.edit_lines("mixed.csv", [LineEdit(start=address(files, "mixed.csv", 5), text="C")])
+    assert path.read_bytes().endswith(b"B\r\nC\n")
+
+
+def test_a_call_that_could_only_seem_to_work_is_refused(root):
+    files = Files(root)
+    (root / "dos.txt").write_bytes(b"a\r\n")
+    for attempt, problem in [
+        (lambda: files.edit_file("dos.txt", "\r\n", "\n", replace_all=True), "keeps the file's line endings"),
+        (lambda: files.write_file("new/", ""), "folder's name"),
+        (lambda: files.grep("a", glob="!*.py"), "cannot exclude"),
+        (lambda: files.glob("*.py, *.txt"), "braces"),
+        (lambda: files.grep("a\nb"), "newline .* regex$"),
+    ]:
+        with pytest.raises(ToolError, match=problem):
+            attempt()
+    assert "dos.txt" in files.glob("{*.py,*.txt}")
+
+
 def test_an_edit_that_cannot_be_made_whole_changes_nothing(root, monkeypatch):
     files = Files(root)
     files.write_file("f", "}\n}\n}\n")

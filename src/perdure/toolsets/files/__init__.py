@@ -3,6 +3,7 @@
 import mimetypes
 import os
 import posixpath
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -151,6 +152,8 @@ class Files:
 
     def write_file(self, path: str, content: str, *, ctx: Context | None = None) -> str:
         """Create a text file, with the folders above it, or replace all of one."""
+        if path.endswith("/"):
+            raise ToolError(f"{path} is a folder's name. Write a file in it, which makes the folder.")
         self._change(path, partial(text.restyled, content), ctx, create=True)
         return f"Wrote {path}."
 
@@ -294,6 +297,8 @@ class Files:
         self, path: str, glob: str | None, ctx: Context | None, pattern: str | None = None
     ) -> Iterator[tuple[str, Backend, str]]:
         """Each file under a path, with its back end and its path there."""
+        if glob and re.search(r"^!\*|, ?\*", re.sub(r"\{[^{}]*\}", "", glob)):  # it would find nothing
+            raise ToolError("A glob cannot exclude, and alternatives go in braces, as in *.{py,tsx}.")
         names = f"{glob_regex(glob)}$" if glob else "."
         wanted, top = rgapi.compile(names), not self._normal(path, ctx)
         for prefix, backend, inner in self._reach(path, ctx):
@@ -325,7 +330,7 @@ def _explained(path: str, *of_patterns: type[Exception]) -> Iterator[None]:
     except OSError as error:
         raise ToolError(f"{path}: {error.strerror}.") from None
     except of_patterns as error:
-        raise ToolError(f"The pattern cannot be used: {error}") from None
+        raise ToolError(f"The pattern cannot be used: {str(error).removesuffix(' without multiline=True')}") from None
 
 
 def _listing(lines: list[str], most: int, otherwise: str) -> str:

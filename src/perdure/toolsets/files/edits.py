@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Annotated
@@ -53,13 +54,22 @@ def _ending(text: str) -> str:
     return "\r\n" if text.count("\r\n") * 2 > text.count("\n") else "\n"
 
 
+def _ended(new: str, old: str, otherwise: str = "\n") -> str:
+    """In place of `old`. A line that was there keeps its ending, and a new one gets the usual one."""
+    had, usual = defaultdict[str, deque[str]](deque), _ending(old) if "\n" in old else otherwise
+    for line, ending in zip(_BREAK.split(old), _BREAK.findall(old), strict=False):
+        had[line].append(ending)
+    *lines, last = _BREAK.split(new)
+    return "".join(line + (had[line].popleft() if had.get(line) else usual) for line in lines) + last
+
+
 def _bom(text: str) -> str:
     return BOM * text.startswith(BOM)
 
 
 def restyled(new: str, old: str) -> str:
     """New content for a file, with the line endings and the BOM that it had."""
-    new = _BREAK.sub(_ending(old), new) if "\n" in old else new
+    new = _ended(new, old.removeprefix(BOM)) if "\n" in old else new
     return new if new.startswith(BOM) else _bom(old) + new
 
 
@@ -71,8 +81,12 @@ def replace_text(text: str, old: str, new: str, every: bool) -> str:
         raise ToolError("old_text is not in the file. Read it again, and copy the text without the line addresses.")
     if not every and pattern.search(text, first.start() + 1 + first[0].startswith("\r\n")):
         raise ToolError("old_text is in the file more than once. Include more of its surroundings, or set replace_all.")
-    new = _BREAK.sub(_ending(text), new)
-    return pattern.sub(lambda _: new, text)
+    if old != new and _BREAK.split(old) == _BREAK.split(new):
+        raise ToolError(
+            "An edit keeps the file's line endings, so this would change nothing. Delete it and write it anew."
+        )
+    usual = _ending(text)
+    return pattern.sub(lambda found: _ended(new, found[0], usual), text)
 
 
 def replace_lines(text: str, edits: Sequence[LineEdit]) -> str:
@@ -93,6 +107,7 @@ def replace_lines(text: str, edits: Sequence[LineEdit]) -> str:
     if unended := bool(lines) and not lines[-1].endswith("\n"):
         lines[-1] += ending
     for start, end, new in reversed(spans):
-        lines[start:end] = [line.rstrip("\r\n") + ending for line in lines_of(new)]
+        whole = "".join(line.rstrip("\r\n") + "\n" for line in lines_of(new))
+        lines[start:end] = [_ended(whole, "".join(lines[start:end]), ending)]
     edited = "".join(lines)
     return _bom(text) + (re.sub(r"\r?\n\Z", "", edited) if unended else edited)
