@@ -3,12 +3,16 @@
 import hashlib
 import json
 import re
+from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 from pydantic_core import from_json, to_json, to_jsonable_python
 
 from perdure.core.errors import LimitExceeded, UsageError
 from perdure.core.limits import JSON_DEPTH
+
+_LONG_NUMBER = re.compile(r"[0-9][0-9.]{16}")
 
 
 def dumps(value: Any) -> str:
@@ -26,6 +30,21 @@ def loads(text: str | bytes) -> Any:
             return _scrub(json.loads(text, parse_constant=str))
         except RecursionError:
             raise ValueError("the JSON is nested too deeply") from None
+
+
+def loads_exactly(text: str) -> Any:
+    """`loads`, for amounts that may be decimals. A number with more digits than a float holds stays text."""
+    value = loads(text)
+    return _scrub(json.loads(text, parse_float=_number, parse_constant=str)) if _LONG_NUMBER.search(text) else value
+
+
+def _number(text: str) -> float | str:
+    number = float(text)
+    with suppress(ArithmeticError):  # its exponent is past any decimal's
+        exact = Decimal(text)
+        if exact in (Decimal(repr(number)), Decimal(f"{number:.{len(exact.as_tuple().digits)}g}")):
+            return number
+    return text
 
 
 def plain(value: Any, what: str = "value") -> Any:

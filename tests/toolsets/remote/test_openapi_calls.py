@@ -177,6 +177,7 @@ LIST, OBJECT = ["a", "b"], {"R": 1, "G": 2}
         ("header", None, None, LIST, "a,b"),
         ("header", None, True, OBJECT, "R=1,G=2"),
         ("cookie", None, False, LIST, "c=a,b"),
+        ("cookie", None, None, "a@b.c", "c=a@b.c"),
         ("cookie", None, None, "a; admin=1", "c=a%3B%20admin=1"),
     ],
 )
@@ -284,6 +285,13 @@ async def test_each_scheme_puts_its_credential_in_its_place(site):
         assert {name: value for name, value in sent.items() if value} | dict(server.seen[-1].query) == expected
         assert "this" not in result.text
         assert basic not in result.text
+
+
+async def test_a_reply_keeps_digits_that_a_float_would_lose(site):
+    body = "[12345678901234567.89, 0.123456789012345678, 0.10000000000000001, 0.30000000000000004, 1e-9999999999999999999]"
+    server = await site(lambda request: web.Response(text=body, content_type="application/json"))
+    found = json.loads((await use(secured(server, []), "act")).text)
+    assert found == ["12345678901234567.89", "0.123456789012345678", 0.1, 0.1 + 0.2, "1e-9999999999999999999"]
 
 
 async def test_each_user_has_their_own_credentials_and_fixed_values(site):

@@ -13,7 +13,7 @@ from yarl import URL
 from perdure import Context, ToolError, UsageError
 from perdure.agent.tool_search import ImportedTool
 from perdure.agent.tools import Approval, check_approval
-from perdure.core.jsontext import loads
+from perdure.core.jsontext import loads_exactly
 from perdure.core.model import ToolSpec
 from perdure.toolsets.openapi.auth import Auth, OAuth2, Security
 from perdure.toolsets.openapi.document import Document, Json
@@ -194,7 +194,7 @@ def _result(response: Response) -> Any:
     if "\x00" in (result := response.text):
         return f"HTTP {response.status}: {len(response.body):,} bytes of {response.media_type}, which is not text."
     with suppress(ValueError):  # the call succeeded, whatever its answer looks like
-        result = loads(result) if is_json(response.media_type) else result
+        result = loads_exactly(result) if is_json(response.media_type) else result
     if response.next:
         return {"result": result, "next_page": mask(response.next.query_string, response.secrets)}
     return result

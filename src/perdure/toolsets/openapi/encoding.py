@@ -110,7 +110,7 @@ def _deep(name: str, value: Any) -> Iterator[tuple[str, str]]:
 def _assignments(values: Values) -> Iterator[str]:
     for parameter, value in values:
         # What would end the value stays escaped, even where the rest of the reserved characters may stand.
-        safe = ":/?@!$'()*,[]" if parameter.keeps_reserved else "=+/:|" if parameter.place == "cookie" else ""
+        safe = ":/?@!$'()*,[]" if parameter.keeps_reserved else "=+/:|@" if parameter.place == "cookie" else ""
         for name, text in _pairs(parameter, value, lambda text, safe=safe: quote(text, safe=safe)):
             yield f"{_escape(name)}={text if parameter.place == 'cookie' else _spaced(text)}"
 
