@@ -5,13 +5,17 @@
 import { readFileSync } from "node:fs";
 import { basename, join } from "node:path";
 
+const UNUSED_RULES = /^const (block|inline)Pedantic\b[^]*?^};|pedantic: \w+Pedantic,/gm;
+
 export const lexerAlone = {
   name: "lexer-alone",
   setup(bundler) {
     const { sources, sourcesContent } = JSON.parse(
       readFileSync(join(import.meta.dirname, "node_modules/marked/lib/marked.esm.js.map")),
     );
-    const files = new Map(sources.map((path, index) => [`./${basename(path)}`, sourcesContent[index]]));
+    // The widget never uses the pedantic mode.
+    const lean = (source) => source.replaceAll("this.options.pedantic", "false").replace(UNUSED_RULES, "");
+    const files = new Map(sources.map((path, index) => [`./${basename(path)}`, lean(sourcesContent[index])]));
     files.set(
       "marked",
       'export { _Lexer as Lexer } from "./Lexer.ts"; export { _Tokenizer as Tokenizer } from "./Tokenizer.ts";',

@@ -1,7 +1,8 @@
 // Markdown that is still arriving, as marked's tokens. A call parses a bounded amount however long the text is,
 // because what can no longer change is settled and never parsed again.
 
-import { Lexer, type Links, type Token, Tokenizer, type Tokens } from "marked";
+import { Lexer, type Links, type Token, type Tokenizer, type Tokens } from "marked";
+import { definitionsIn, Faithful, hideTabs } from "./faithful";
 
 const WINDOW_CHARS = 4000;
 /** Short lines cost far more than their characters: each becomes two nodes of the page. */
@@ -12,8 +13,6 @@ const WIDEST_CHARS = 16_000;
 const MOST_LINES = 450;
 const UNDERLINED = /^(.*\n){1,20} {0,3}(=+|-+) *(\n|$)/;
 const MOST_WASTED_CHARS = 60_000;
-const DEFINITIONS = /^\[[^\]\n]{1,200}\]: .*\n/gm;
-const MOST_DEFINITIONS = 200;
 
 export class Blocks {
   private source = "";
@@ -26,12 +25,12 @@ export class Blocks {
 
   /** If it `isBehind`, another call has more. Links of the form `[text][name]` work once the text `isWhole`. */
   read(given: string, isWhole: boolean): { blocks: Token[]; isBehind: boolean } {
-    const text = given.replace(/\r\n?/g, "\n");
-    const definitions = (isWhole && `${text}\n`.match(DEFINITIONS)?.slice(0, MOST_DEFINITIONS).join("\n")) || "";
+    const text = hideTabs(given.replace(/\r\n?/g, "\n"));
+    const definitions = isWhole ? definitionsIn(text) : "";
     if (definitions !== this.definitions || text.slice(0, this.source.length) !== this.source) {
       [this.source, this.settled, this.head, this.definitions] = ["", [], undefined, definitions];
       this.growing = undefined;
-      this.links = lex(definitions, {}).links;
+      this.links = new Lexer({ gfm: true }).lex(definitions).links;
     }
     const rest = text.slice(this.source.length);
     const first = WINDOW_LINES.exec(rest.slice(0, WINDOW_CHARS))?.[0].length ?? WINDOW_CHARS;
@@ -82,8 +81,8 @@ export class Blocks {
 }
 
 /** A mark that nothing closes makes marked search all the rest, so thousands of them would freeze the page. */
-function impatient(): Tokenizer {
-  const tokenizer = new Tokenizer();
+function impatient(links: Links): Tokenizer {
+  const tokenizer = Object.assign(new Faithful(), { links });
   const lheading = tokenizer.lheading.bind(tokenizer);
   // At each line of a list item, it would search all the other lines for a heading's underline.
   tokenizer.lheading = (text) => (UNDERLINED.test(text) ? lheading(text) : undefined);
@@ -93,16 +92,16 @@ function impatient(): Tokenizer {
     tokenizer[name] = (text, masked, previous): any => {
       const found = wasted < MOST_WASTED_CHARS ? search(text, masked, previous) : undefined;
       const isInAWord = text[0] === "_" && /[\p{L}\p{N}]/u.test(previous ?? ""); // which costs no search
-      if (!found && !isInAWord && (name === "del" ? /^~+\S/ : /^[*_]+\S/).test(text)) wasted += text.length;
+      if (!found && !isInAWord && (name === "del" ? /^~~+\S/ : /^[*_]+\S/).test(text)) wasted += text.length;
       return found;
     };
   }
   return tokenizer;
 }
 
-function lex(window: string, known: Links): { tokens: Token[]; starts: number[]; links: Links } {
-  const lexer = new Lexer({ gfm: true, breaks: true, tokenizer: impatient() });
-  const links = Object.assign(lexer.tokens.links, known);
+function lex(window: string, known: Links): { tokens: Token[]; starts: number[] } {
+  const lexer = new Lexer({ gfm: true, breaks: true, tokenizer: impatient(known) });
+  Object.assign(lexer.tokens.links, known);
   let tokens: Token[];
   try {
     tokens = lexer.lex(window).filter((token) => token.type !== "space" && token.type !== "def");
@@ -115,7 +114,7 @@ function lex(window: string, known: Links): { tokens: Token[]; starts: number[];
     end = start < 0 ? -1 : start + raw.trimEnd().length;
     return start;
   });
-  return { tokens, starts, links };
+  return { tokens, starts };
 }
 
 function mayWiden(window: string, width: number, token?: Token): boolean {
@@ -149,12 +148,12 @@ function cutOf(window: string, token: Token, start: number): [end: number, head?
 
 /** The pieces of a block of code, which a page can lay out one by one. */
 export function piecesOf(code: Token): string[] {
-  return (code as Tokens.Generic).pieces ?? [(code as Tokens.Code).text];
+  return (code as Tokens.Generic).pieces ?? [(code as Tokens.Code).text.replaceAll("\v", "\t")];
 }
 
 /** A table or a paragraph stays in pieces, since a browser lays out all of one again whenever it grows. */
 function joined(first: Tokens.Generic, rest: Tokens.Generic): Token | undefined {
   if (first.type !== rest.type) return undefined;
-  if (first.type === "code") return { ...first, pieces: [...piecesOf(first), rest.text] };
+  if (first.type === "code") return { ...first, pieces: [...piecesOf(first), ...piecesOf(rest)] };
   return first.type === "list" ? { ...first, items: [...first.items, ...rest.items] } : undefined;
 }

@@ -112,6 +112,7 @@ function draw(token: MarkedToken, depth: number): ComponentChildren {
     case "code":
       return <Code token={token} />;
     case "link":
+      if (/^\[\d+\]$/.test(token.raw)) return <Link href={decode(token.href)}>{token.raw}</Link>;
       return <Link href={token.raw.startsWith("[") ? decode(token.href) : token.href}>{inner}</Link>;
     case "image":
       return <RemoteImage key={token.href} address={decode(token.href)} description={decode(token.text)} />;

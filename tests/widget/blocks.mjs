@@ -58,7 +58,7 @@ function caughtUp(reader, text, isWhole) {
 for (let round = 0; round < Number(process.argv[2] ?? 15); round++) {
   const ending = pick(["\n", "\r\n"]);
   const body = several(12, () => pick(KINDS)()).join("\n\n");
-  const text = `${body}${below(3) ? "" : "\n\n[n]: https://n.example"}`.replaceAll("\n", ending);
+  const text = `${body}${below(3) ? "" : "\n\n[last][n]\n\n[n]: https://n.example"}`.replaceAll("\n", ending);
   const reader = new Blocks();
   for (let end = 0; end < text.length; end += 1 + below(text.length > 2000 ? 1500 : 12)) {
     reader.read(text.slice(0, end), false);
@@ -85,4 +85,43 @@ for (const text of ["**a b**\n".repeat(600), `\n\n**a b**\n${"c ".repeat(3000)}`
 // The search for closing marks is given up before it can freeze a page, so the last pair is left as text.
 const [{ tokens }] = caughtUp(new Blocks(), `${"*a ".repeat(1000)}**b**`, true);
 assert(tokens.every((token) => token.type === "text"));
+
+/** The words, with the name of each element that is not a paragraph. */
+function shown(token) {
+  if (token.type === "table") return token.rows.map((row) => row.map(shown).join(" ¦ ")).join("\n");
+  if (token.type === "code") return piecesOf(token).join("\n");
+  const inner = (token.items ?? token.tokens)?.map(shown).join("") ?? token.text ?? "\n";
+  return /^(em|strong|del|codespan)$/.test(token.type) || (token.type === "link" && token.raw[0] === "[")
+    ? `${token.type}(${inner})`
+    : inner;
+}
+const TABLE = "| a | b |\n|---|---|\n";
+for (const [text, expected = text] of [
+  ["[1]: https://example.com/a\n[2]: https://example.com/b"],
+  ["[ERROR]: timeout\n[ERROR]: again\nSee [ERROR]"],
+  ["- [name]: required", "[name]: required"],
+  ["[a][n]\n\n[N]: /used\n[m]: /unused", "link(a)[m]: /unused"],
+  ["`a[n]`\n\n[n]: /unused", "codespan(a[n])[n]: /unused"],
+  ["[1][2]\n\n[1]: /a\n[2]: /b", "link(1)link(2)link(1): /a\nlink(2): /b"],
+  ["5~10 or 20~30 min, HEAD~1..HEAD~3, H~2~O"],
+  ["~~old~~ new", "del(old) new"],
+  [`${TABLE}| \`x || y\` | z |\n| \`x \\| y\` | z |`, "codespan(x || y) ¦ z\ncodespan(x | y) ¦ z"],
+  [`${TABLE}| x | y | z |\nx | y | z\n| \` | \` |\n\nEnd`, "x ¦ y | z\nx ¦ y | z\n` ¦ `End"],
+  ["- a\n  ```make\n  all:\n  \tgo\n  \t\ton\n  ```", "aall:\n\tgo\n\t\ton"],
+  ["1. ```\n   \tgo\n   ```\n\t- b", "\tgob"],
+  ["- a\n\t- b\n\t\t```\n\t\t\tgo\n\t\t```", "ab\tgo"],
+  ["```\n\tgo\n \ton", "\tgo\n \ton"],
+  ["2*3*4, (a+b)*(c+d)*e, x**2 + y**2"],
+  ["*.py, src/*.py and tests/*.py, or **/*.js, a/**/b and c/**/d"],
+  ["__init__.py calls __main__() in C:\\Users\\me\\.ssh\\_x"],
+  [
+    "*a*/*b* __c__ **.env** **H**yper**T**ext a\\_b",
+    "em(a)/em(b) strong(c) strong(.env) strong(H)yperstrong(T)ext a_b",
+  ],
+  ["这是**重点**和*强调*，用Python*很*好", "这是strong(重点)和em(强调)，用Pythonem(很)好"],
+]) {
+  const reader = new Blocks();
+  for (let end = 0; end < text.length; end++) reader.read(text.slice(0, end), false);
+  for (const blocks of [reader, new Blocks()]) assert.equal(caughtUp(blocks, text, true).map(shown).join(""), expected);
+}
 console.log("ok");
