@@ -288,7 +288,7 @@ async def test_each_scheme_puts_its_credential_in_its_place(site):
 
 
 async def test_a_reply_keeps_digits_that_a_float_would_lose(site):
-    body = "[12345678901234567.89, 0.123456789012345678, 0.10000000000000001, 0.30000000000000004, 1e-9999999999999999999]"
+    body = "[12345678901234567.89,0.123456789012345678,0.10000000000000001,0.30000000000000004,1e-9999999999999999999]"
     server = await site(lambda request: web.Response(text=body, content_type="application/json"))
     found = json.loads((await use(secured(server, []), "act")).text)
     assert found == ["12345678901234567.89", "0.123456789012345678", 0.1, 0.1 + 0.2, "1e-9999999999999999999"]
