@@ -147,8 +147,9 @@ def test_senseless_terms_are_refused(make):
         make()
 
 
-async def test_a_text_file_is_masked():
-    file = Media.from_bytes(b"name,jo@example.com", "text/csv")
+@pytest.mark.parametrize("name", ["café".encode(), "café".encode("cp1252")])
+async def test_a_text_file_is_masked(name):
+    file = Media.from_bytes(name + b",jo@example.com", "text/csv")
     history = [Message("user", (file,)), Message("assistant", (Text("Yes?"),))]
     result = await Agent(model=ScriptedModel("Hi"), hooks=[RedactPII()]).run(file, history=history)
-    assert result.messages[0].parts == result.messages[2].parts == (Media.from_bytes(b"name,[EMAIL]", "text/csv"),)
+    assert result.messages[0].parts == result.messages[2].parts == (Media.from_bytes(name + b",[EMAIL]", "text/csv"),)

@@ -178,6 +178,8 @@ async def test_a_check_that_asks_another_agent_is_billed(when):
     [
         ("Go on", [{"role": "user", "content": "poison"}]),
         (["Read this", Media.from_bytes(b"poison", "text/plain")], None),
+        ([Media.from_bytes(b"poison", "application/sql")], None),
+        ([Media.from_bytes(b"poison", "image/svg+xml")], None),
         ([Media("x/y", "AAAA", name="poison")], None),
         ({"type": "media", "media_type": "image/png", "data": "poison"}, None),
         ([{"type": "media", "media_type": "image/png", "ask": "poison"}], None),

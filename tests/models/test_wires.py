@@ -53,6 +53,38 @@ def output(model):
 
 
 @every_wire
+@pytest.mark.parametrize(
+    ("media_type", "content", "told"),
+    [
+        ("application/vnd.ms-excel", "café;5€".encode("utf-8-sig"), "):\ncafé;5€"),
+        ("application/octet-stream", b"FROM x", "FROM x"),
+        ("video/mp2t", b"let a", "let a"),
+        ("audio/x-mod", b"module a", "module a"),
+        ("image/svg+xml", b"<svg/>", "<svg/>"),
+        ("image/svg+xml", "<svg/>".encode("utf-16"), "saving it as UTF-8"),
+        ("text/csv", "café;5€".encode("cp1252"), "saving it as UTF-8"),
+        ("text/plain", "café".encode("utf-16"), "saving it as UTF-8"),
+        ("text/plain", "cafe".encode("utf-16-le"), "saving it as UTF-8"),
+        ("text/plain", b"", "is empty"),
+        ("image/png", b"", "is empty"),
+    ],
+)
+async def test_a_file_is_quoted_if_it_is_utf8_and_else_the_model_is_told_why(provider, wire, media_type, content, told):
+    provider.default = answer(wire)
+    await ask(connect(wire, provider), Message("user", (Media.from_bytes(content, media_type),)))
+    check_request(wire, provider.requests[0])
+    assert json.dumps(told)[1:-1] in json.dumps(provider.requests[0])
+
+
+def test_a_file_of_unknown_type_is_taken_only_if_it_is_text(tmp_path):
+    (path := tmp_path / "Dockerfile").write_bytes(b"FROM x")
+    assert Media.from_path(path).as_text() == "FROM x"
+    path.write_bytes(b"\xff")
+    with pytest.raises(UsageError, match="is unknown"):
+        Media.from_path(path)
+
+
+@every_wire
 async def test_another_models_conversation_fits_the_sdks_request_type(provider, wire):
     files = PNG, Media.from_bytes(b"%PDF", "application/pdf"), Media.from_bytes(b"sound", "audio/wav")
     private = {"signature": "PRIVATE"}

@@ -14,6 +14,7 @@ from perdure.core.ids import new_id
 from perdure.core.jsontext import as_text, loads, plain
 
 Outcome = Literal["ok", "error", "denied", "unknown", "cancelled"]
+_NEVER_TEXT = {"application/pdf", "image/png", "image/jpeg", "image/gif", "image/webp", "audio/wav", "audio/mpeg"}
 
 
 @dataclass(slots=True)
@@ -56,9 +57,20 @@ class Media:
     @classmethod
     def from_path(cls, path: str | Path) -> "Media":
         media_type = mimetypes.guess_type(path)[0]
-        if not media_type:
+        media = cls.from_bytes(Path(path).read_bytes(), media_type or "text/plain", Path(path).name)
+        if not media_type and media.as_text() is None:
             raise UsageError(f"The type of {str(path)!r} is unknown. Use Media.from_bytes(content, media_type).")
-        return cls.from_bytes(Path(path).read_bytes(), media_type, Path(path).name)
+        return media
+
+    def as_text(self) -> str | None:
+        """What a model is quoted, if the file is UTF-8 text. Types mislead: a browser calls a `.ts` file a video."""
+        if self.data is None or (self.data and self.media_type in _NEVER_TEXT):
+            return None
+        try:
+            text = base64.b64decode(self.data).decode("utf-8-sig")
+        except ValueError:
+            return None
+        return None if "\0" in text else text
 
 
 @dataclass(slots=True)

@@ -3,9 +3,10 @@
 import base64
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
-from perdure import Message
+from perdure import Media, Message
 
 _FILE_KEYS = {"type", "media_type", "data", "url", "name"}
 
@@ -32,13 +33,13 @@ def _map_file(file: dict[str, str], change: Callable[[str], str]) -> dict[str, s
         ["name", "media_type"] if re.fullmatch(r"\w+://\S+", file.get("url", "")) else ["name", "media_type", "url"]
     )
     changed = file | {key: change(file[key]) for key in labels if key in file}
-    if "data" in file and re.match(r"text/|application/(.*\+)?(json|xml|yaml)$", file["media_type"]):
-        try:
-            text = base64.b64decode(file["data"]).decode(errors="replace")
-        except ValueError:  # no model is shown it either
-            return changed
-        if (new := change(text)) != text:
-            changed["data"] = base64.b64encode(new.encode()).decode()
+    # By the changed type, since that is the one that a wire will see.
+    text, encoding = Media(changed["media_type"], file.get("data")).as_text(), "utf-8"
+    if text is None and re.match(r"text/|application/(.*\+)?(json|xml|yaml)$", file["media_type"]):
+        with suppress(KeyError, ValueError):  # no model is shown it, but it is stored. Latin-1 keeps every other byte.
+            text = base64.b64decode(file["data"]).decode(encoding := "latin-1")
+    if text and (new := change(text)) != text:
+        changed["data"] = base64.b64encode(new.encode(encoding, "replace")).decode()
     return changed
 
 

@@ -8,7 +8,15 @@ from perdure.core.errors import ModelError
 from perdure.core.messages import Media, Message, Native, Part, Text, Thinking, ToolCall, ToolResult, wire_name
 from perdure.core.model import ModelRequest, OnDelta, OutputSpec, Stop, ToolSpec
 from perdure.core.usage import Usage
-from perdure.models.encoding import join_url, json_object, media_as_text, result_text, stop_list, with_settings
+from perdure.models.encoding import (
+    join_url,
+    json_object,
+    media_as_text,
+    needs_words,
+    result_text,
+    stop_list,
+    with_settings,
+)
 from perdure.models.failures import failure
 from perdure.models.schema import asking_for, closed, is_recursive, object_root, subschemas
 from perdure.models.wire import Reader, Wire
@@ -124,7 +132,7 @@ def _compiles(schema: dict[str, Any]) -> bool:
 
 
 def _media(media: Media) -> dict[str, Any]:
-    if media.media_type not in (*_IMAGES, "application/pdf"):
+    if media.media_type not in (*_IMAGES, "application/pdf") or needs_words(media):
         return {"type": "text", "text": media_as_text(media)}
     inline = {"type": "base64", "media_type": media.media_type, "data": media.data}
     source = {"type": "url", "url": media.url} if media.url else inline

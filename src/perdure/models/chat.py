@@ -17,6 +17,7 @@ from perdure.models.encoding import (
     json_object,
     media_as_text,
     media_url,
+    needs_words,
     result_text,
     with_settings,
 )
@@ -222,7 +223,7 @@ class OpenAIChat(Wire):
 
     def _media(self, media: Media) -> dict[str, Any]:
         kind = media.media_type
-        if kind.startswith(self.profile.media):
+        if kind.startswith(self.profile.media) and not needs_words(media):
             if kind.startswith("image/") and (media.data or self.profile.image_urls):
                 return {"type": "image_url", "image_url": {"url": media_url(media)}}
             if media.data and kind.startswith("audio/"):

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from pydantic_core import to_json
@@ -69,13 +68,22 @@ def media_url(media: Media) -> str:
     return media.url or f"data:{media.media_type};base64,{media.data}"
 
 
+def needs_words(media: Media) -> bool:
+    """Whether no provider takes it as a file, though its type may be that of an image, a sound or a video."""
+    return media.media_type == "image/svg+xml" or media.as_text() is not None
+
+
 def media_as_text(media: Media) -> str:
     """What a model is told of a file that it cannot take. A text file is simply quoted."""
     label = f"{media.name or media.url or 'A file'} ({media.media_type})"
-    if media.data and re.match(r"text/|application/(.*\+)?(json|xml|yaml)$", media.media_type):
-        with suppress(ValueError):
-            return f"{label}:\n{base64.b64decode(media.data).decode(errors='replace')}"
-    return f"[{label} was attached, but this model cannot read it.]"
+    if (text := media.as_text()) is not None:
+        return f"{label}:\n{text}" if text else f"[{label} was attached, and is empty.]"
+    if media.url or re.match(r"image/(?!svg)|audio/|video/|application/pdf", media.media_type):
+        return f"[{label} was attached, but this model cannot read it.]"
+    return (
+        f"[{label} was attached, but this model cannot read it, because it is not UTF-8 text. "
+        "If it holds text, saving it as UTF-8 text and attaching it again will help.]"
+    )
 
 
 def unfenced(text: str) -> str:

@@ -9,7 +9,15 @@ from perdure.core.errors import ModelError
 from perdure.core.messages import Media, Message, Native, Part, Text, Thinking, ToolCall, ToolResult, wire_name
 from perdure.core.model import ModelRequest, OnDelta, OutputSpec, Stop, ToolSpec
 from perdure.core.usage import Usage
-from perdure.models.encoding import join_url, json_object, media_as_text, result_text, stop_list, with_settings
+from perdure.models.encoding import (
+    join_url,
+    json_object,
+    media_as_text,
+    needs_words,
+    result_text,
+    stop_list,
+    with_settings,
+)
 from perdure.models.failures import failure
 from perdure.models.schema import asking_for, is_recursive, object_root, subschemas
 from perdure.models.wire import Reader, Wire
@@ -124,6 +132,8 @@ def _is_enforceable(output: OutputSpec) -> bool:
 
 
 def _media(media: Media) -> dict[str, Any]:
+    if needs_words(media):
+        return {"text": media_as_text(media)}
     if media.url:
         return {"fileData": {"mimeType": media.media_type, "fileUri": media.url}}
     if media.media_type.startswith(("image/", "audio/", "video/", "application/pdf")):

@@ -7,7 +7,16 @@ from typing import Any
 from perdure.core.messages import Media, Message, Native, Part, Text, Thinking, ToolCall, ToolResult, wire_name
 from perdure.core.model import ModelRequest, OnDelta, ToolSpec
 from perdure.core.usage import Usage
-from perdure.models.encoding import encode, join_url, json_object, media_as_text, media_url, result_text, with_settings
+from perdure.models.encoding import (
+    encode,
+    join_url,
+    json_object,
+    media_as_text,
+    media_url,
+    needs_words,
+    result_text,
+    with_settings,
+)
 from perdure.models.failures import failure
 from perdure.models.schema import asking_for, object_root, openai_strict
 from perdure.models.services import is_openai_model
@@ -105,10 +114,10 @@ def _text(text: str) -> dict[str, Any]:
 
 
 def _media(media: Media) -> dict[str, Any]:
+    if not media.media_type.startswith(("image/", "application/pdf")) or needs_words(media):
+        return _text(media_as_text(media))
     if media.media_type.startswith("image/"):
         return {"type": "input_image", "image_url": media_url(media), "detail": "auto"}
-    if media.media_type != "application/pdf":
-        return _text(media_as_text(media))
     if media.url:
         return {"type": "input_file", "file_url": media.url}
     return {"type": "input_file", "filename": media.name or "document.pdf", "file_data": media_url(media)}

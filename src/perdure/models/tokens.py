@@ -50,7 +50,7 @@ def _part_tokens(part: Part) -> int:
         return text_tokens(dumps(part.native))
     if isinstance(part, Media):
         size = len(part.data or "") * 3 // 4
-        if part.media_type.startswith("text/"):
+        if part.as_text() is not None:
             return size // 4
         # Providers scale images down, and charge other files by the page or the second.
         return _IMAGE_TOKENS if part.media_type.startswith("image/") else max(_IMAGE_TOKENS, size // 200)
