@@ -51,6 +51,56 @@ def test_an_edit_that_git_was_told_to_overlook_is_safe_too(shop):
     assert shop.read("shop/cart.py") == "mine" and not (shop.root / "a.txt").exists()
 
 
+@pytest.mark.parametrize("flag", ["--assume-unchanged", "--skip-worktree"])
+def test_an_overlooked_edit_is_merged_with_the_patch(shop, flag):
+    shop.git("update-index", flag, "shop/cart.py")
+    shop.write({"shop/cart.py": f"{CART}# mine\n"})
+    repository, flags = Repository(shop.root), shop.git("ls-files", "-v")
+    adopting.apply(repository, patch_of(repository, {"shop/cart.py": CART.replace("+", "-")}))
+    assert (shop.read("shop/cart.py"), shop.git("ls-files", "-v")) == (f"{CART.replace('+', '-')}# mine\n", flags)
+
+
+def adopt(shop, files, commits):
+    repository = Repository(shop.root)
+    patch = patch_of(repository, files)
+    if commits:
+        adopting.advance(repository, repository.head(), repository.commit(f"{patch}^{{tree}}", "HEAD"))
+        assert not shop.git("status", "--short")
+    else:
+        adopting.apply(repository, patch)
+
+
+@pytest.mark.parametrize("commits", [False, True])
+@pytest.mark.parametrize(
+    ("attributes", "mine"),
+    [
+        ("text=auto", "a\r\nb\r\nc"),
+        ("text=auto", "a\r\nb\nc\r\n"),
+        ("text eol=crlf", "a\nb\nc\n"),
+        ("ident", "$Id: old $\nb\nc\n"),
+        ("filter=coded", "a\nb\nc\n"),
+    ],
+)
+def test_bytes_outside_the_edit_are_kept(shop, attributes, mine, commits):
+    for way in "clean", "smudge":  # it loses nothing, as with Git LFS
+        shop.git("config", f"filter.coded.{way}", "tr a-z n-za-m")
+    shop.commit({".gitattributes": f"*.txt {attributes}\n", "a.txt": mine, "old.txt": f"moved\n{mine}"})
+    plain = mine.replace("\r", "")
+    adopt(shop, {"a.txt": plain.replace("b", "B"), "old.txt": None, "new.txt": f"moved\n{plain}"}, commits)
+    assert (shop.read("a.txt"), shop.read("new.txt")) == (mine.replace("b", "B"), f"moved\n{mine}")
+
+
+@pytest.mark.parametrize("commits", [False, True])
+@pytest.mark.parametrize("theirs", [{"a.nb": "B\n"}, {"a.nb": None, "b.nb": "b\n"}, {"a.nb": None}])
+def test_what_a_filter_strips_is_never_lost(shop, theirs, commits):
+    shop.git("config", "filter.strip.clean", "sed /OUTPUT/d")
+    shop.commit({".gitattributes": "*.nb filter=strip\n", "a.nb": "b\nOUTPUT\n"})
+    before = shop.files()
+    with pytest.raises(Conflict, match=r"a\.nb holds something that git does not store"):
+        adopt(shop, theirs, commits)
+    assert shop.files() == before
+
+
 def test_a_file_that_is_saved_during_an_adoption_is_kept(shop, monkeypatch):
     repository, write = Repository(shop.root), adopting._write
     patch = patch_of(repository, {"a.txt": "", "shop/cart.py": "theirs"})
@@ -88,7 +138,7 @@ def test_cleaning_up_spares_branches_and_the_worktrees_of_others(shop, tmp_path)
 
 
 def test_a_write_that_fails_halfway_is_undone(shop):
-    shop.commit({".gitattributes": "z.bin filter=broken\n"})
+    shop.commit({".gitattributes": "z.bin filter=broken\n*.py text\n", "shop/cart.py": CART.replace("\n", "\r\n")})
     repository = Repository(shop.root)
     patch = patch_of(repository, {"a.txt": "new", "check.py": None, "shop/cart.py": "theirs", "z.bin": "last"})
     for name, value in {"clean": "cat", "smudge": "false", "required": "true"}.items():

@@ -79,9 +79,25 @@ def test_probe():
     assert not os.path.exists({str(shop.root)!r}) and "OPENAI_API_KEY" not in os.environ
     assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
 """
-    coder.edits = lambda prompt: [FIX, write("tests/test_probe.py", probe), write("ignored.log", "")]
+    coder.edits = lambda prompt: [FIX, write("tests/test_probe.py", probe)]
     task = await work(bench)
     assert (task.state, task.patch.files) == ("passed", ["shop/cart.py", "tests/test_probe.py"])
+
+
+async def test_a_write_is_carried_or_refused(bench, coder, shop):
+    Checkout.create(shop.root / "vendor", {"v.txt": ""})
+    shop.commit({".gitignore": "*.log\nlib/\n", "far.txt": ""})
+    shop.git("sparse-checkout", "set", "--no-cone", "/*", "!/far.txt")
+    shop.write({"notes.txt": "mine", "old.log": "tracked"})
+    shop.git("add", "--force", "old.log")
+    move = "move_file", {"path": "notes.txt", "to": "lib/notes.txt"}
+    refused = [move, write("web/lib/a.js", ""), write(":!a.log", ""), write("vendor/v.txt", ""), write("../a", "")]
+    carried = [write("old.log", "new"), write("a.tmp", "new"), write(".gitignore", "*.tmp\n*.log\nlib/\n")]
+    coder.edits = lambda prompt: [FIX, *refused, write("far.txt", "new"), *carried]
+    assert await bench.adopt(await work(bench)) == [".gitignore", "a.tmp", "old.log", "shop/cart.py"]
+    told = str(coder.requests[-1])
+    assert told.count("Git ignores") == 3 and "vendor is a repository of its own" in told and "outside the root" in told
+    assert "outside the sparse checkout" in told and shop.read("notes.txt") == "mine"
 
 
 async def test_without_a_sandbox_it_refuses_to_start(shop, monkeypatch, tmp_path):

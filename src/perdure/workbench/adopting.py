@@ -3,17 +3,25 @@
 The merge happens among git's objects. The checkout is touched only once all of it is known to fit.
 """
 
+import filecmp
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from difflib import SequenceMatcher
+from io import BytesIO
+from pathlib import Path
 
 from perdure import Conflict
 from perdure.workbench.git import Git, GitError, Repository
 
+OUTDATED = "The patch conflicts with changes made since its task began."
 _CLASH = re.compile(r"^<{7} .*?^>{7} .*?$", re.MULTILINE | re.DOTALL)
 _REFUSED = re.compile(r"Cannot merge|would be (overwritten|removed)|would lose untracked")
 """What git says when its last look at the files stops it, before it has written any."""
+_CONVERTED = re.compile(rb"\r(?=\n)|(?<=\$Id):[^$\n]*(?=\$)")
+"""What git itself takes out of a file, under the attributes `text` and `ident`."""
 
 
 def merge(repository: Repository, patch: str, onto: str) -> str:
@@ -32,16 +40,16 @@ def merge(repository: Repository, patch: str, onto: str) -> str:
             line = text.count("\n", 0, clash.start()) + 1
             lines.append(f"{path}, line {line}:\n{clash[0][:1500]}")
     reasons = "\n".join(lines).replace(ours, "your files").replace(patch, "the patch")
-    raise Conflict(f"The patch conflicts with changes made since its task began. Nothing was changed.\n{reasons}")
+    raise Conflict(f"{OUTDATED} Nothing was changed.\n{reasons}")
 
 
 def apply(repository: Repository, patch: str) -> list[str]:
     """Put a patch into the checkout's files, and return those that changed. A second time, that is none."""
-    with repository.lock("checkout"), repository.staged() as git:
+    with repository.lock("checkout"), repository.staged(even=repository.changed(f"{patch}^", patch)) as git:
         before = git("write-tree")
         after = merge(repository, patch, before)
         _check_room(repository, before, after)
-        with _keeping_private(repository, before, after):
+        with _keeping_private(repository, before, after), _keeping_bytes(repository, git, before, after):
             _write(repository, git, before, after)
         return repository.changed(before, after)
 
@@ -57,10 +65,12 @@ def advance(repository: Repository, head: str, commit: str) -> None:
         if gone := set(git.paths("ls-files", "--deleted")).intersection(repository.changed("HEAD", commit)):
             raise Conflict(f"Uncommitted work is in the way: {min(gone)} is deleted. Nothing was changed.")
         try:
-            with _keeping_private(repository, "HEAD", commit):
+            with _keeping_private(repository, "HEAD", commit), _keeping_bytes(repository, git, "HEAD", commit) as kept:
                 git("merge", "-q", "--ff-only", "--no-squash", "--no-autostash", "--no-overwrite-ignore", commit)
         except GitError as error:
             raise Conflict(f"Uncommitted work is in the way. Nothing was changed.\n{error}") from None
+        if kept:  # or git would take their new sizes for uncommitted work
+            git("update-index", "--remove", "-z", "--stdin", input="\0".join(kept))
 
 
 def pull(repository: Repository) -> str | None:
@@ -85,13 +95,56 @@ def pull(repository: Repository) -> str | None:
 def _keeping_private(repository: Repository, before: str, after: str) -> Iterator[None]:
     """Git makes a changed file anew, which would let everybody read one that only its owner could."""
     paths = [repository.root / name for name in repository.changed(before, after, "--diff-filter=M")]
-    modes = {path: path.stat().st_mode for path in paths if path.is_file() and not path.is_symlink()}
+    modes = {path: path.stat().st_mode for path in paths if _is_plain(path)}
     try:
         yield
     finally:
         for path, mode in modes.items():
             if not mode & 0o004 and path.is_file():
                 path.chmod(path.stat().st_mode & (mode | 0o700))
+
+
+@contextmanager
+def _keeping_bytes(repository: Repository, git: Git, before: str, after: str) -> Iterator[list[str]]:
+    """Git makes a changed file from what it has stored. Give back its line endings, and refuse to lose any more."""
+    root, originals = repository.root, dict[str, bytes]()
+    clean = set(git.paths("ls-files")) - set(git.paths("ls-files", "--modified"))  # git itself spares the rest
+    names = [name for name in repository.changed(before, after) if name in clean and _is_plain(root / name)]
+    with tempfile.TemporaryDirectory() as folder:
+        options = (f"--prefix={folder}/", "--ignore-skip-worktree-bits", "-z", "--stdin")
+        git("checkout-index", *options, input="\0".join(names))
+        for name in names:
+            if _is_plain(stored := Path(folder, name)) and not filecmp.cmp(root / name, stored, shallow=False):
+                originals[name] = (root / name).read_bytes()
+                if _CONVERTED.sub(b"", originals[name]) != _CONVERTED.sub(b"", stored.read_bytes()):
+                    raise Conflict(
+                        f"Your {name} holds something that git does not store, as when a filter strips it, and that "
+                        "would be lost. Take it out, or make this change by hand. Nothing was changed."
+                    )
+    renames = git.paths("diff-tree", "-r", "-M", "--name-status", "--diff-filter=R", before, after)
+    moved = dict(zip(renames[1::3], renames[2::3], strict=True))
+    try:
+        yield [moved.get(name, name) for name in originals]
+    finally:  # a write that was undone has been through git too
+        for name, original in originals.items():
+            path = root / name if _is_plain(root / name) else root / moved.get(name, name)
+            if _is_plain(path) and (written := path.read_bytes()) != original:
+                path.write_bytes(_like(original, written))
+
+
+def _is_plain(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink()
+
+
+def _like(original: bytes, written: bytes) -> bytes:
+    """`written`, with each unchanged line as it is in `original`. The others end as the line in their place did."""
+    old, new, lines = BytesIO(original).readlines(), BytesIO(written).readlines(), list[bytes]()
+    was, now = ([_CONVERTED.sub(b"", line) for line in side] for side in (old, new))
+    for kind, start, end, first, last in SequenceMatcher(None, was, now).get_opcodes():
+        near = next((line for line in reversed(old[max(start - 2, 0) : start + 1]) if line.endswith(b"\n")), b"")
+        ending = b"\r\n" if near.endswith(b"\r\n") else b"\n"
+        lines += old[start:end] if kind == "equal" else [re.sub(rb"\r?\n", ending, line) for line in new[first:last]]
+    return b"".join(lines)
 
 
 def _check_room(repository: Repository, before: str, after: str) -> None:

@@ -1,12 +1,15 @@
 """The four agents. Only the writer can change a file, and only in its own task's worktree."""
 
+import os
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field
 
-from perdure import Agent, Budget, Context, tool
+from perdure import Agent, Budget, Context, Denied, ToolRequest, invoke, tool
 from perdure.toolsets import Files
+from perdure.workbench.git import Git
 from perdure.workbench.site import Site
 
 
@@ -27,6 +30,30 @@ class Allowance:
 def _root(ctx: Context[Site]) -> Path:
     repository, worktree = ctx.deps.repository, ctx.metadata.get("worktree")
     return repository.worktrees / str(worktree) if worktree else repository.root
+
+
+class Carried:
+    """Refuses a write that no patch would carry, while the writer can still choose another way."""
+
+    async def around_tool(
+        self, ctx: Context[Site], request: ToolRequest, proceed: Callable[[ToolRequest], Awaitable[Any]]
+    ) -> Any:
+        if argument := {"write_file": "path", "move_file": "to"}.get(request.name):
+            worktree = ctx.deps.repository.worktree(ctx.metadata["worktree"])
+            await invoke(_check_carried, worktree, request.arguments[argument])
+        return await proceed(request)
+
+
+def _check_carried(git: Git, name: str) -> None:
+    if "\0" in name or git.root not in (path := Path(os.path.realpath(git.root / os.path.normpath(name)))).parents:
+        return  # the tool itself refuses it
+    for entry in git.paths("ls-files", "-t", "--stage"):
+        kind, _, inner = entry.partition("\t")
+        if kind.startswith(("H 160000", "S ")) and f"{path}/".startswith(f"{git.root}/{inner}/"):
+            what = "outside the sparse checkout" if kind[0] == "S" else "a repository of its own"
+            raise Denied(f"{inner} is {what}, so no patch can change it. Say what it needs instead.")
+    if git("--no-literal-pathspecs", "check-ignore", str(path), ok=(0, 1)):
+        raise Denied(f"Git ignores {name}, so no patch can hold it. Choose another path, or change .gitignore first.")
 
 
 @tool(idempotent=True)
@@ -59,7 +86,7 @@ writer = Agent(
     "make it pass. Checks run when you finish, and you will be told if they fail. "
     "End with a commit message: one short line, a blank line, and why.",
     tools=[Files(_root, permissions="permissive"), search],
-    hooks=[Allowance()],
+    hooks=[Allowance(), Carried()],
     max_rounds=40,
 )
 guide = Agent(

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from perdure import Agent, Limits, NotFound, Program, Run, RunFailed, Runtime, UsageError, invoke
 from perdure.toolsets import Shell
-from perdure.workbench import pipeline
+from perdure.workbench import adopting, pipeline
 from perdure.workbench.agents import Plan, guide
 from perdure.workbench.board import Task
 from perdure.workbench.gates import Gates
@@ -181,9 +181,8 @@ class Bench:
             files: list[str] = (await run.result()).output
         except RunFailed as error:
             reason = str(error).removeprefix("Step 'apply' failed: ")
-            raise UsageError(
-                f"{reason}\nTo write it again on today's files: /retry {number}", code=error.code
-            ) from None
+            advice = f"\nTo write it again on today's files: /retry {number}" * (adopting.OUTDATED in reason)
+            raise UsageError(reason + advice, code=error.code) from None
         task.adopted = True
         self.on_change(task)
         return files

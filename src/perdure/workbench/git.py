@@ -128,13 +128,21 @@ class Repository:
             yield self.git.using({"GIT_INDEX_FILE": f"{folder}/index"})
 
     @contextmanager
-    def staged(self) -> Iterator[Git]:
-        """Git, with a private index that holds the files as they are now. The user's own is left alone."""
+    def staged(self, even: Iterable[str] = ()) -> Iterator[Git]:
+        """Git, with a private index that holds the files as they are now. The user's own is left alone.
+
+        Args:
+            even: Files to read even if git was told to overlook them.
+        """
         from perdure.toolsets.paths import Secrets  # it loads the engine, which the screen's first frame does not need
 
         with self._staging() as git:
             with suppress(FileNotFoundError):
                 shutil.copy2(self._folder / "index", git.env["GIT_INDEX_FILE"])  # it spares reading unchanged files
+            if present := {path for path in even if (self.root / path).is_file()}:
+                tracked = "\0".join(present.intersection(git.paths("ls-files")))
+                for flag in "--no-assume-unchanged", "--no-skip-worktree":
+                    git("update-index", flag, "-z", "--stdin", input=tracked)
             git("add", "--update")
             new = [
                 path
@@ -191,7 +199,7 @@ class Repository:
         git = self.worktree(name)
         if not (git.root / ".git").exists():  # or the patch would delete every file
             raise GitError(f"The worktree {git.root} was deleted while its task ran. Retry the task.")
-        git("add", "--all")
+        git("add", "--all", "--force")  # all is the writer's, even a file that it has since told git to ignore
         commit = self.commit(git("write-tree"), base, message)
         self.git("update-ref", f"refs/perdure/{name}", commit)
         return commit
