@@ -180,6 +180,17 @@ async def test_python_and_git_work_in_the_sandbox(tmp_path, bubblewrap):
     assert done.output == "?? a\n"
 
 
+async def test_a_hidden_file_is_never_taken_for_an_empty_one(tmp_path, bubblewrap):
+    plant(tmp_path, {".npmrc": "MARKER\n", "a": "old\n"})
+    commit = "git init -q && git add . && git -c user.name=a -c user.email=a@b -c maintenance.auto=0 commit -qm a"
+    assert (await Shell(tmp_path, sandbox=False).run(commit)).exit_code == 0
+    shell = Shell(tmp_path)
+    for command in "echo new > a; git diff", "git stash", "git commit -am b", "cp .npmrc copy":
+        assert (await shell.run(command)).exit_code
+    assert "+new" in (await shell.run("git diff -- . ':!.npmrc'")).output
+    assert (tmp_path / ".npmrc").read_text() == "MARKER\n"
+
+
 async def test_without_a_sandbox_each_command_needs_approval(tmp_path, bubblewrap, monkeypatch):
     async def asked(**options):
         seen = []
