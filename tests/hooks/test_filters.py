@@ -49,6 +49,9 @@ async def streamed(hook, text, seed):
         ("212\u2011555\u20110142, SSN-078-05-1120, a\\n+44 20 7946 0958", "[PHONE], SSN-[SSN], a\\n[PHONE]"),
         ("2001:db8::1, 2001:db8:0:1:2:3:4:5 and ip.192.0.2.1", "[IP], [IP] and ip.[IP]"),
         ("o'brien@example.xn--p1ai 请联系jo@example.com谢谢 用户@例子.公司", "[EMAIL] 请联系[EMAIL]谢谢 [EMAIL]"),
+        ("4111.1111.1111.1111, 4111  1111  1111  1111 or 4111 - 1111 - 1111 - 1111", "[CARD], [CARD] or [CARD]"),
+        ("iban de89 3704 0044 0532 0130 00 and gb82west12345698765432", "iban [IBAN] and [IBAN]"),
+        (r'{"to": "jo\u0040example.com", "from": "j\u00f6rg@example.com"}', '{"to": "[EMAIL]", "from": "[EMAIL]"}'),
         ("0.4111111111111111, a[::2], 20:15:30, face::detect, 12-078-05-1120", None),
         ("face::add(a), Feed::Add, fade::dec, f64::E, rows[2000::2], ff00::a", None),
         ("fe80::1ff:fe23:4567:890a, FD12::1, fdab:cdef::a, 2a00:1450::200e", "[IP], [IP], [IP], [IP]"),
@@ -68,6 +71,27 @@ def test_terms_are_whole_words_in_any_case_and_overlaps_are_one():
 def test_a_phrase_is_found_however_it_is_spaced_or_quoted():
     hook = ContentFilter("don't tell")
     assert hook.apply("don\u2019t" + " " * 20 + r"tell, don't\ntell") == "***, ***"
+
+
+@pytest.mark.parametrize("spelling", ["Café Zoë", "cafe\u0301 zoe\u0308", r"Caf\u00e9 Zo\u00EB"])
+@pytest.mark.parametrize("term", ["café zoë", "cafe\u0301 zoe\u0308"])
+async def test_a_term_is_found_however_its_accents_are_written(term, spelling):
+    for seed in range(3):
+        deltas, events = await streamed(ContentFilter(term), f"{FILLER}{spelling} {FILLER}", seed)
+        assert "".join(deltas) == events[-1].data["output"] == f"{FILLER}*** {FILLER}"
+
+
+async def test_a_model_is_told_when_a_mask_broke_its_json():
+    model = ScriptedModel('{"value": 4111111111111111}', '{"value": 7}')
+    result = await Agent(model=model, output=int, hooks=[RedactPII()]).run("Go")
+    assert result.output == 7 and "masked a number" in said(model.requests[1])[-1]
+    assert "4111" not in repr(result.events)
+
+
+@pytest.mark.parametrize("patterns", [["A-[0-9]+"], "A-[0-9]+", {"order": "A-("}])
+def test_patterns_need_names_and_must_compile(patterns):
+    with pytest.raises(UsageError, match="a name and a valid regular expression"):
+        RedactPII(patterns=patterns)
 
 
 async def test_random_text_loses_its_personal_data_and_streams_as_it_is_stored():

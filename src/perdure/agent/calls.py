@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from perdure.agent.arguments import with_excluded
 from perdure.agent.client_tools import ClientTool
 from perdure.agent.hooks import ToolRequest, through
 from perdure.agent.scripts import Script, ScriptContext
@@ -147,6 +148,9 @@ class Call:
         self._given, self._keywords = given, self._tool.bind(given)
         try:
             self._arguments = plain(self._keywords, "arguments")
+            if self._tool.excludes:
+                named = {self._tool.aliases.get(name, name): value for name, value in given.items()}
+                self._arguments = {key: with_excluded(item, named.get(key)) for key, item in self._arguments.items()}
         except UsageError:  # a validator made something that is not JSON
             self._arguments = given
 
@@ -273,7 +277,10 @@ class Call:
     async def _start_child(self, program: Program) -> Any:
         attempt = self._attempt
         name = await enlist(attempt, program)
-        input = program.input_for(self._given) if isinstance(program, Workflow) else self._arguments["input"]
+        if isinstance(program, Workflow):
+            input = program.input_for(self._tool.aliased(self._given))
+        else:
+            input = self._arguments["input"]
         child = new_child(attempt, self._id, name, {"input": attempt.scope.first_input(name, input)})
         await attempt.enter()
         attempt.leave()

@@ -3,13 +3,14 @@
 import copy
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, ValuesView
-from functools import cached_property
+from functools import cached_property, partial, partialmethod
 from importlib import import_module
 from types import FunctionType, MethodType
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 from pydantic import ValidationError
 
+from perdure.agent.arguments import aliases_of, has_excluded
 from perdure.agent.hooks import methods_of
 from perdure.agent.schemas import Schema, checked_schema, describe_function, read_docstring, unstring
 from perdure.core.errors import ToolError, UsageError
@@ -83,7 +84,9 @@ class Tool:
     ) -> None:
         if isinstance(function, Tool):  # or its approval would be lost without a word
             raise UsageError(f"{function!r} is a tool already. For a copy with other options, use tool(...).")
-        self.program: Program | None = None if callable(function) else as_program(function)
+        _check_wrapped(function, name, approval, hooks)
+        is_function = callable(function) or isinstance(function, classmethod)
+        self.program: Program | None = None if is_function else as_program(function)
         """Set if a call is a child run."""
         self.function: Callable[..., Any] = function
         if self.program:
@@ -126,7 +129,10 @@ class Tool:
         if instance is None or self.program:
             return self
         bound = copy.copy(self)
-        bound.function = MethodType(self.function, instance)
+        if isinstance(self.function, staticmethod | classmethod):
+            bound.function = self.function.__get__(instance, type(instance))
+        else:
+            bound.function = MethodType(self.function, instance)
         for cached in "signature", "spec":
             vars(bound).pop(cached, None)
         return bound
@@ -147,12 +153,27 @@ class Tool:
         spec: ToolSpec = signature.derived[key]
         return spec
 
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        """The function's names for the parameters that the model knows by other names."""
+        return {} if self._problems else aliases_of(self.signature)
+
+    @cached_property
+    def excludes(self) -> bool:
+        """Whether an argument may have a field that its JSON leaves out."""
+        return not self._problems and has_excluded(self.signature)
+
+    def aliased(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Hooks and approvers are shown the function's names, and so they give those back."""
+        names = {name: alias for alias, name in self.aliases.items() if name not in self.aliases}
+        return {names.get(name, name): value for name, value in arguments.items()}
+
     def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Validate a call's arguments and return them as the function takes them. Raises `ToolError`."""
         try:
             return self._bind(arguments)
         except ToolError:
-            return self._bind(unstring(arguments, self.spec.parameters, self.spec.parameters))
+            return self._bind(unstring(self.aliased(arguments), self.spec.parameters, self.spec.parameters))
 
     def _bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if fixed := self.signature.fixed.intersection(arguments):  # **kwargs would let them through
@@ -165,6 +186,28 @@ class Tool:
         except ValidationError as error:
             problems = explain(error)
         raise ToolError(f"The arguments are not valid: {problems}. Correct them and call again.")
+
+
+def _tool_within(wrapper: Any) -> Tool | None:
+    """The tool under decorators and partials, which pass on neither its options nor its schema."""
+    if callable(wrapper) or isinstance(wrapper, classmethod):
+        wrapper = inspect.unwrap(wrapper)
+    if isinstance(wrapper, partial | partialmethod):
+        return _tool_within(wrapper.func)
+    return wrapper if isinstance(wrapper, Tool) else None
+
+
+def _check_wrapped(function: Any, name: str | None, approval: Approval, hooks: Iterable[object]) -> None:
+    inner = _tool_within(function)
+    if inner and (not name or (inner.approval and not approval) or (inner.hooks and not hooks)):
+        raise _wrapped(inner)
+
+
+def _wrapped(inner: Tool) -> UsageError:
+    return UsageError(
+        f"Tool {inner.name!r} is inside a decorator or a partial, which loses its name, schema and approval. "
+        "Put @tool outermost, above the other decorators, or use tool(partial(function, ...), ...)."
+    )
 
 
 @overload
@@ -233,6 +276,11 @@ async def tools_from(sources: Iterable[Source], ctx: Context) -> list[Tool]:
 
 def _tool_methods(thing: object) -> list[Tool]:
     members = {name: value for owner in reversed(type(thing).__mro__) for name, value in vars(owner).items()}
+    for name, value in members.items():
+        inner = None if isinstance(value, Tool) else _tool_within(value)
+        # One that was defined elsewhere is only kept here for the methods to call.
+        if inner and getattr(inner.function, "__qualname__", "").rpartition("<locals>.")[2].endswith(f".{name}"):
+            raise _wrapped(inner)
     return [value.__get__(thing) for value in members.values() if isinstance(value, Tool)]
 
 

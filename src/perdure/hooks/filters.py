@@ -1,14 +1,16 @@
 """Masking and blocking by pattern. Streamed text is held back until no match can reach into it."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
-from perdure import Context, InputContext, ModelRequest, Reply, Text, ToolRequest, UsageError
+from perdure import Context, InputContext, ModelError, ModelRequest, Reply, Text, ToolRequest, UsageError
 from perdure.hooks.guardrails import Blocked, Respond, screened
-from perdure.hooks.text import map_text, said_by_user
+from perdure.hooks.text import holds_json, map_text, said_by_user, unescaped
 
 Term = str | re.Pattern[str]
 _HOLD_CHARS = 64
@@ -42,8 +44,13 @@ def _pattern(term: Term) -> re.Pattern[str]:
     # Chinese and Japanese put no space between words, and in JSON text a word may follow `\n`.
     start = r"(?:(?<![^\W_])|(?<=\\[nrt]))" if _is_spaced(words[0][0]) else ""
     end = r"(?![^\W_])" if _is_spaced(words[-1][-1]) else ""
-    phrase = r"(?:\s|\\[nrt])+".join(map(re.escape, words))
+    phrase = r"(?:\s|\\[nrt])+".join(map(_spellings, words))
     return re.compile(start + re.sub("['\u2019]", "['\u2019]", phrase) + end, re.IGNORECASE)
+
+
+def _spellings(word: str) -> str:
+    """An accent may be a character of its own."""
+    return f"(?:{'|'.join(map(re.escape, dict.fromkeys([word, normalize('NFC', word), normalize('NFD', word)])))})"
 
 
 def _is_spaced(character: str) -> bool:
@@ -55,7 +62,8 @@ class _Filter:
         self._rules = list(rules)
         if not self._rules:
             raise UsageError(f"{type(self).__name__} has nothing to look for. Give it at least one term.")
-        self._hold = max([_HOLD_CHARS, *(len(term) + 8 * len(term.split()) for term in terms if isinstance(term, str))])
+        phrases = [normalize("NFD", term) for term in terms if isinstance(term, str)]
+        self._hold = max([_HOLD_CHARS, *(len(phrase) + 8 * len(phrase.split()) for phrase in phrases)])
         self.redact = partial(map_text, change=self.apply) if inputs else None
         self.around_tool = self._around_tool if results else None
         self.around_model = self._around_model if replies else None
@@ -66,7 +74,12 @@ class _Filter:
 
     def _matches(self, text: str, start: int = 0) -> Iterator[tuple[int, int, str]]:
         """In order. Matches that overlap count as one."""
-        found = sorted(match for rule in self._rules for match in rule.find(text, start))
+        found = [match for rule in self._rules for match in rule.find(text, start)]
+        if "\\u" in text:
+            read, places = unescaped(text)
+            for rule in self._rules:
+                found += [(places[a], places[b], mask) for a, b, mask in rule.find(read, bisect_left(places, start))]
+        found.sort()
         for index, (first, last, replacement) in enumerate(found):
             if index + 1 < len(found) and found[index + 1][0] < last:
                 found[index + 1] = first, max(last, found[index + 1][1]), replacement
@@ -118,7 +131,7 @@ class _Filter:
             elif not blocked:
                 recent += text
                 # A word is never split, so that an address or a key is held back however long it is.
-                end = len(recent) - self._hold
+                end = len(recent) - self._hold - 5 * recent[-6 * self._hold :].count("\\u")
                 end -= len(before := recent[max(end - _WORD_CHARS, 0) : max(end, 0)]) - len(before.rstrip(_WORD))
                 if end > shown:
                     release(end)
@@ -130,6 +143,12 @@ class _Filter:
             release(len(recent))
         if text == said:
             return reply
+        if request.output and not reply.message.calls and holds_json(said) and not holds_json(text):
+            raise ModelError(
+                f"{type(self).__name__} masked a number in the answer, which leaves no valid JSON. "
+                "Leave that number out, or make its field a string.",
+                code="bad_reply",
+            )
         parts = [part for part in reply.message.parts if not isinstance(part, Text)]
         first = next(index for index, part in enumerate(reply.message.parts) if isinstance(part, Text))
         return replace(reply, message=replace(reply.message, parts=(*parts[:first], Text(text), *parts[first:])))
@@ -159,6 +178,12 @@ class Blocklist(_Filter):
 
 
 _LETTERS = {ord("A") + index: str(10 + index) for index in range(26)}
+_IBAN_LENGTHS = (
+    "AD24 AE23 AL28 AT20 AZ28 BA20 BE16 BG22 BH22 BI27 BR29 BY28 CH21 CR22 CY28 CZ24 DE22 DJ27 DK18 DO28 EE20 EG29 "
+    "ES24 FI18 FK18 FO18 FR27 GB22 GE22 GI23 GL18 GR27 GT28 HN28 HR21 HU28 IE22 IL23 IQ23 IS26 IT27 JO30 KW30 KZ20 "
+    "LB28 LC32 LI21 LT20 LU20 LV21 LY25 MC27 MD24 ME22 MK19 MN20 MR27 MT31 MU30 NI28 NL18 NO15 OM23 PK24 PL28 PS29 "
+    "PT25 QA29 RO24 RS22 RU33 SA24 SC31 SD18 SE24 SI19 SK24 SM27 SO23 ST25 SV28 TL23 TN24 TR26 UA29 VA22 VG24 XK20 YE30"
+)
 
 
 def _is_card(digits: str) -> bool:
@@ -167,13 +192,15 @@ def _is_card(digits: str) -> bool:
 
 
 def _is_iban(code: str) -> bool:
-    return len(code) >= 15 and int((code[4:] + code[:4]).translate(_LETTERS)) % 97 == 1
+    # In lower case, one hash or phrase in 97 would pass by its check digits alone.
+    known = code.isupper() or f"{code[:2].upper()}{len(code)}" in _IBAN_LENGTHS
+    return known and len(code) >= 15 and int((code[4:] + code[:4]).upper().translate(_LETTERS)) % 97 == 1
 
 
 def _checked(valid: Callable[[str], bool], text: str) -> int:
     """The last groups of a match may be whatever came after the number."""
     groups = re.split(r"\W", text)
-    while groups and not valid("".join(groups)):
+    while groups and not (groups[-1] and valid("".join(groups))):
         groups.pop()
     return len(" ".join(groups))
 
@@ -193,11 +220,18 @@ _PII: dict[str, tuple[Any, ...]] = {
     ),
     "card": (
         # No issuer's numbers begin as years and timestamps do.
-        rf"(?<!\d)(?<!\d\.)(?!2[01])[2-6]\d{{3}}(?:(?:{_GAP}?\d{{4}}){{3}}(?:{_GAP}\d{{3}})?|{_GAP}?\d{{6}}{_GAP}?\d{{4,5}})(?!\d)",
+        rf"(?<!\d)(?<!\d\.)(?!2[01])[2-6]\d{{3}}"
+        rf"(?:(?:{_GAP}{{0,3}}\d{{4}}){{3}}(?:{_GAP}{{1,3}}\d{{3}})?|{_GAP}{{0,3}}\d{{6}}{_GAP}{{0,3}}\d{{4,5}}"
+        # With dots, all its groups have them, which a fraction's do not.
+        r"|(?:\.\d{4}){3}(?:\.\d{3})?|\.\d{6}\.\d{4,5})(?!\d)",
         partial(_checked, _is_card),
     ),
     "iban": (
-        rf"(?<![A-Z0-9])[A-Z]{{2}}[0-9]{{2}}(?:[{_SPACE}]?[A-Z0-9]{{4}}){{2,7}}(?:[{_SPACE}]?[A-Z0-9]{{1,3}})?(?![A-Z0-9])",
+        "|".join(
+            rf"(?:(?<![{az}0-9])|(?<=\\[nrt]))[{az}]{{2}}[0-9]{{2}}(?:[{_SPACE}]{{0,2}}[{az}0-9]{{4}}){{2,7}}"
+            rf"(?:[{_SPACE}]{{0,2}}[{az}0-9]{{1,3}})?(?![{az}0-9])"
+            for az in ("A-Z", "A-Za-z")
+        ),
         partial(_checked, _is_iban),
     ),
     "ssn": (rf"(?<!\d)(?<!\d-)\d{{3}}[{_DASH}]\d\d[{_DASH}]\d{{4}}(?!-?\d)", len),
@@ -234,5 +268,11 @@ class RedactPII(_Filter):
         if unknown := [kind for kind in kinds if not isinstance(kind, str) or kind not in _PII]:
             raise UsageError(f"{unknown[0]!r} is not one of {', '.join(_PII)}. Give kinds of your own as patterns=.")
         rules = [_Rule(re.compile(_PII[kind][0]), f"[{kind.upper()}]", *_PII[kind][1:]) for kind in kinds or _PII]
-        rules += [_Rule(re.compile(pattern), f"[{kind.upper()}]") for kind, pattern in (patterns or {}).items()]
+        try:
+            rules += [_Rule(re.compile(pattern), f"[{kind.upper()}]") for kind, pattern in (patterns or {}).items()]
+        except (AttributeError, TypeError, re.error) as error:
+            why = f" ({error})" if isinstance(error, re.error) else ""
+            raise UsageError(
+                f"`patterns` needs a name and a valid regular expression for each{why}, as in {{'order': 'A-[0-9]+'}}."
+            ) from None
         super().__init__(rules, (), inputs, results, replies)

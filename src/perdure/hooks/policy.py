@@ -3,11 +3,11 @@
 from collections.abc import Awaitable, Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from perdure import Abort, Context, Denied, ToolRequest, UsageError, invoke
 from perdure.hooks.names import check_spelling, matches
+from perdure.hooks.values import check_value, fits
 
 Action = Literal["allow", "deny", "ask"]
 Condition = Mapping[str, Any] | Callable[[Context, dict[str, Any]], Any] | None
@@ -27,6 +27,13 @@ class Rule:
             raise UsageError(f"A rule takes tool names or globs, as in {self.action}('refund', 'delete_*').")
         if self.action not in ("allow", "deny", "ask") or self.of not in ("operator", "user"):
             raise UsageError("A policy can 'allow', 'deny' or 'ask', and asks of the 'operator' or the 'user'.")
+        if isinstance(self.when, Mapping):
+            check_value(self.when)
+        elif self.when is not None and not callable(self.when):
+            raise UsageError(
+                f"`when` takes values, as in {{'to': '*@example.com'}}, or a function, as in "
+                f"lambda ctx, arguments: arguments['count'] > 100, and not {self.when!r}."
+            )
 
     @property
     def strictness(self) -> tuple[int, bool]:
@@ -37,20 +44,27 @@ class Rule:
             return False
         if callable(self.when):
             return bool(await invoke(self.when, ctx, request.arguments))
-        for name, wanted in (self.when or {}).items():
-            known = request.arguments.keys() | request.tool.spec.parameters.get("properties", {}).keys()
-            if name not in known and request.name in self.tools:  # a glob may well cover tools that lack it
-                raise Abort(f"A policy's rule names {name!r}, which is no parameter of {request.name}.", code="usage")
-            given = request.arguments.get(name)
-            if not self._fits(given, wanted):
-                return False
-        return True
+        return all(self._holds(request, name, wanted) for name, wanted in (self.when or {}).items())
 
-    def _fits(self, given: Any, wanted: Any) -> bool:
-        if isinstance(given, list) and not isinstance(wanted, list):  # in doubt, the stricter reading
-            fits = [self._fits(item, wanted) for item in given]
-            return any(fits) and (self.action != "allow" or all(fits))
-        return fnmatchcase(given, wanted) if isinstance(wanted, str) and isinstance(given, str) else given == wanted
+    def _holds(self, request: ToolRequest, name: str, wanted: Any) -> bool:
+        arguments, parameters = request.arguments, request.tool.spec.parameters.get("properties", {})
+        given = arguments[name] if name in arguments else arguments.get(request.tool.aliases.get(name, name))
+        if fits(given, wanted, self.action == "allow"):
+            return True
+        if request.name not in self.tools:  # a glob may well cover tools that lack it, or have another type for it
+            return False
+        kind = schema.get("type") if isinstance(schema := parameters.get(name), dict) else None
+        if name not in arguments and name not in parameters:
+            problem = f"is no parameter of {request.name}"
+        elif isinstance(wanted, str) and kind in ("integer", "number", "boolean"):
+            problem = f"is never text in {request.name}. Give the value without quotes, or a function as `when`"
+        elif isinstance(wanted, list | tuple) and kind in ("string", "integer", "number"):
+            if self.action != "allow" or not fits(given, wanted, False):
+                return False
+            problem = f"is never a list in {request.name}. To allow any of several values, give a set"
+        else:
+            return False
+        raise Abort(f"A policy's rule names {name!r}, which {problem}.", code="usage")
 
 
 def allow(*tools: str, when: Condition = None) -> Rule:

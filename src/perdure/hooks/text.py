@@ -1,6 +1,7 @@
 """The text in JSON content, which is how hooks get inputs and tool results. It is all that a model reads as text."""
 
 import base64
+import json
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Any
 from perdure import Media, Message
 
 _FILE_KEYS = {"type", "media_type", "data", "url", "name"}
+_ESCAPE = re.compile(r"\\\\|\\u(?i:d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|[0-9a-f]{4})")
 
 
 def map_text(content: Any, change: Callable[[str], str]) -> Any:
@@ -60,6 +62,32 @@ def _map(content: Any, change: Callable[[str], str]) -> Any:
             name += "_"
         result[name] = _map(item, change)
     return result
+
+
+def unescaped(text: str) -> tuple[str, list[int]]:
+    """The text with JSON's escapes of characters read, and where in the original each character and the end are."""
+    places: list[int] = []
+    done = 0
+
+    def read(escape: re.Match[str]) -> str:
+        nonlocal done
+        if len(character := json.loads(f'"{escape[0].lower()}"')) != 1 or character == "\\":
+            return escape[0]
+        places.extend(range(done, escape.start() + 1))
+        done = escape.end()
+        return str(character)
+
+    result = _ESCAPE.sub(read, text)
+    return result, [*places, *range(done, len(text) + 1)]
+
+
+def holds_json(text: str) -> bool:
+    """Whether it is JSON, with or without a fence around it."""
+    try:
+        json.loads(text.strip().strip("`").removeprefix("json"))
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def text_of(content: Any) -> str:
