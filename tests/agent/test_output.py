@@ -146,3 +146,24 @@ async def test_a_paused_turn_is_continued_within_a_bound():
 async def test_a_schema_may_use_any_json_pointer(ref):
     schema = {"$defs": {"a/b": {"anyOf": [{"type": "array"}]}}, "properties": {"items": {"$ref": ref}}}
     assert (await Agent(model=ScriptedModel({"items": "[1]"}), output=schema).run("Go")).output == {"items": [1]}
+
+
+async def test_a_decimal_keeps_digits_that_a_float_would_lose():
+    class Transfer(BaseModel):
+        amount: Decimal
+        rate: float
+
+    model = ScriptedModel('{"amount": 1.234567890123456789, "rate": 0.33333333333333333333333}')
+    result = await Agent(model=model, output=Transfer).run("Go")
+    assert result.output == Transfer(amount=Decimal("1.234567890123456789"), rate=1 / 3)
+
+
+@pytest.mark.parametrize(
+    ("format", "wrong", "right"),
+    [("date", "next Friday", "2027-01-08"), ("date-time", "2027-02-30T09:00:00Z", "2027-02-28t09:00:00z")],
+)
+async def test_a_schemas_format_is_checked(format, wrong, right):
+    schema = {"properties": {"due": {"type": "string", "format": format}}}
+    model = ScriptedModel({"due": wrong}, {"due": right})
+    assert (await Agent(model=model, output=schema).run("Go")).output == {"due": right}
+    assert f"is not a '{format}'" in model.requests[1].messages[-1].text

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from perdure import Agent, Context, ModelError, RunFailed, Runtime, UsageError, workflow
+from perdure import Agent, Context, Limits, ModelError, RunFailed, Runtime, UsageError, workflow
 from perdure.hooks import Guardrail, Policy, RedactPII, allow, ask
 from perdure.models import Fallback
 from perdure.testing import ScriptedModel, call
@@ -94,3 +94,9 @@ async def test_erasing_a_conversation_without_its_owner_does_not_look_like_succe
         await (await runtime.submit("a", "Hi", user="u1", conversation="c1")).result()
         with pytest.raises(UsageError, match="u1"):
             await runtime.erase(conversation="c1")
+
+
+@pytest.mark.parametrize("given", [{"runs_per_user": "3"}, {"runs_per_program": 3}, {"runs_per_program": {"a": "3"}}])
+def test_a_limit_is_a_number(given):
+    with pytest.raises(UsageError, match="a number"):
+        Limits(**given)

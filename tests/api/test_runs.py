@@ -29,6 +29,12 @@ def test_a_run_is_accepted_read_and_listed(each_store):
     assert each_store.operator.read("/runs", user="bob")["items"] == []
 
 
+def test_a_misspelt_filter_does_not_select_everything(site):
+    for name in "user_id", "userId", "User", "statuss", "status[]", "agent_name":
+        assert refusal(site.operator.get("/runs", params={name: "bob"})) == (422, "invalid"), name
+    assert site.operator.get("/runs", params={"_": "1", "format": "json", "ts": "2"}).status_code == 200
+
+
 def test_a_key_used_twice_gives_the_same_run_or_a_conflict(each_store):
     def post(caller, input):
         return caller.post("/runs", json={"agent": "support", "input": input}, headers={"idempotency-key": "k"})

@@ -1,6 +1,7 @@
 import asyncio
 from contextlib import AsyncExitStack, closing, nullcontext
 from datetime import timedelta
+from decimal import Decimal
 
 import pytest
 
@@ -591,3 +592,7 @@ async def test_calls_that_take_turns_do_not_all_look_at_the_budget_as_each_ends(
         gate.open()
         assert [await world.output(run) for run in runs] == ["Hi"] * 40
     assert len(looks) < 40 * 8
+
+
+def test_a_cost_may_be_a_decimal():
+    assert Budget(cost=Decimal("0.50")) == Budget(cost=0.5)

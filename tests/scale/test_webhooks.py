@@ -157,8 +157,11 @@ async def test_a_delivery_is_given_up_after_three_days(shared_database, receiver
 @pytest.mark.parametrize(
     ("url", "secret"),
     [
-        *((url, SECRET) for url in ("t0ken", "file:///t0ken", "http://[t0ken", "http://a:t0ken/", "http://a..b/t0ken")),
-        *(("http://127.0.0.1/", secret) for secret in ("", "whsec_t0ken", "whsec_c2hvcnQ=", "é" * 40)),
+        *(
+            (url, SECRET)
+            for url in (None, "t0ken", "file:///t0ken", "http://[t0ken", "http://a:t0ken/", "http://a..b/t0ken")
+        ),
+        *(("http://127.0.0.1/", secret) for secret in (None, "", "whsec_t0ken", "whsec_c2hvcnQ=", "é" * 40)),
     ],
 )
 def test_a_bad_url_or_secret_is_refused_without_being_shown(url, secret):

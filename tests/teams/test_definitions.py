@@ -3,10 +3,11 @@ import random
 from contextlib import suppress
 
 import pytest
+from jsonschema_specifications import REGISTRY
 
 from perdure import Agent, LimitExceeded, RunFailed, UsageError
 from perdure.teams import Catalog, Team
-from perdure.teams.definitions import read
+from perdure.teams.definitions import read, resolve
 from perdure.testing import ScriptedModel, call
 from tests.teams.support import echo
 
@@ -91,6 +92,10 @@ def test_a_file_reads_the_same_however_it_was_saved(text, tmp_path):
         ("name: a/b", "name: String should match"),
         ("name: a\nbackground: true", "needs `members`"),
         ("name: a\ntools: [lookup, lookup]", "would both be"),
+        ("name: a\napproval: yes", "Write true, false or user"),
+        ("name: a\noutput: {type: object, requried: [x]}", "Write 'required'"),
+        ("name: a\noutput: {properties: {x: {maxlength: 2}}}", "Write 'maxLength'"),
+        ("name: a\noutput: {properties: [x]}", "schema is not valid"),
         ("name: a\noutput: {type: nonsense}", "schema is not valid"),
         ("name: a\noutput: {$ref: 'other.json'}", "does not hold"),
         ("name: a\ntemplate: none", "The templates are: support"),
@@ -132,3 +137,15 @@ def test_mangled_text_is_loaded_or_refused_in_words():
             text[chance.randrange(len(text))] = chance.choice(pieces)
         with suppress(UsageError):
             assert isinstance(catalog().load("".join(text)), Agent)
+
+
+def test_no_keyword_of_any_draft_is_taken_for_a_misspelling():
+    keywords = {key for draft in REGISTRY.values() for key in draft.contents.get("properties", ())}
+    assert len(keywords) > 50
+    for key in keywords | {"nullable", "propertyOrdering", "example"}:
+        assert resolve({"name": "a", "output": {"enum": [1], key: None}}, {}).output
+
+
+@pytest.mark.parametrize(("written", "approval"), [("approval:", True), ("approval: false", False)])
+def test_only_false_lifts_a_templates_approval(written, approval):
+    assert resolve(f"name: a\ntemplate: t\n{written}", {"t": {"name": "t", "approval": True}}).approval is approval

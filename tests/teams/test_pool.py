@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from perdure import Agent, Context, RunFailed, Runtime, UsageError, workflow
+from perdure.hooks import RedactPII
 from perdure.teams import Pool
 from perdure.testing import call
 from tests.teams.support import echo, script
@@ -122,3 +123,22 @@ async def test_slips_are_named():
         await Pool("pool", [echo("a")]).run("x")
     with pytest.raises(UsageError, match="first argument is a name"):
         Pool([echo("a")], [])
+
+
+@pytest.mark.parametrize("route", ["round_robin", "capability"])
+@pytest.mark.parametrize(
+    ("kinds", "stored"), [((), "[EMAIL] [IP]"), (("email",), "[EMAIL] 192.0.2.1"), (None, "jo@example.com 192.0.2.1")]
+)
+async def test_a_pool_does_not_store_what_none_of_its_members_is_shown(route, kinds, stored):
+    hooks = [RedactPII()], [] if kinds is None else [RedactPII(*kinds)]
+    members = [echo(name, hooks=some, capabilities=["x"]) for name, some in zip("ab", hooks, strict=True)]
+    task = "jo@example.com 192.0.2.1"
+    async with Runtime([Pool("pool", members, route=route)], database="memory:") as runtime:
+        run = await runtime.submit("pool", {"task": task, "capability": "x"} if route == "capability" else task)
+        assert await output(run) in ("a: [EMAIL] [IP]", f"b: {stored}")
+        assert stored in repr((await run.journal())[0].data)
+
+
+def test_a_pool_has_no_hooks_of_its_own():
+    with pytest.raises(UsageError, match="Set that on the members"):
+        Pool("pool", [echo("a")], hooks=[RedactPII()])

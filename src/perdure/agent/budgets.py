@@ -7,6 +7,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import asdict, dataclass
 from datetime import timedelta
+from decimal import Decimal
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 from weakref import WeakKeyDictionary
@@ -42,7 +43,7 @@ class Budget:
         period: For a user or a tenant, count only the runs that were submitted this recently.
     """
 
-    cost: float | None = None
+    cost: float | Decimal | None = None
     tokens: int | None = None
     calls: int | None = None
     seconds: float | None = None
@@ -50,6 +51,8 @@ class Budget:
     period: float | timedelta | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.cost, Decimal):  # the terms are stored as JSON, in which it would be text
+            object.__setattr__(self, "cost", float(self.cost))
         amounts = [amount for amount in (self.cost, self.tokens, self.calls, self.seconds) if amount is not None]
         if not amounts or not all(isinstance(amount, int | float) and amount >= 0 for amount in amounts):
             raise UsageError("A budget needs cost, tokens, calls or seconds, each a number of 0 or more.")

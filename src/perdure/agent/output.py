@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from perdure.agent.schemas import Schema, checker, schema_of, unresolved, unstring
 from perdure.core.errors import UsageError
 from perdure.core.events import Event
-from perdure.core.jsontext import loads, plain
+from perdure.core.jsontext import dumps, loads, loads_exactly, plain
 from perdure.core.messages import wire_name
 from perdure.core.model import OutputSpec
 from perdure.engine.signature import explain, validate
@@ -49,6 +49,10 @@ class Output:
     def __init__(self, kind: Any) -> None:
         self._adapter, schema = _from_schema(kind) if isinstance(kind, dict) else _from_type(kind)
         self._schema = schema
+        # Formats are for new answers only, so that whatever was stored can be read.
+        has_formats = isinstance(kind, dict) and '"format"' in dumps(schema)
+        self._formats = checker(schema, "The output's schema", "answer", formats=True) if has_formats else None
+        self._loads = loads_exactly if "'type': 'decimal'" in repr(self._adapter.core_schema) else loads
         self._wrapped = "properties" not in schema
         if self._wrapped:  # providers take only an object with named fields at the root
             inner = {key: value for key, value in schema.items() if key != "$defs"}
@@ -58,8 +62,14 @@ class Output:
 
     def extract(self, text: str) -> Any:
         """The JSON of the answer in a reply, valid for the type. Raises ValueError with words for the model."""
+        value = self._find(text)
+        if self._formats and (problems := self._formats(value)):
+            raise ValueError(problems)
+        return value
+
+    def _find(self, text: str) -> Any:
         try:
-            value = loads(text)
+            value = self._loads(text)
         except ValueError as error:
             fenced = _FENCE.search(text)
             if not fenced:
@@ -68,7 +78,7 @@ class Output:
                         self.read(text)
                         return text
                 raise ValueError(f"it is not JSON ({error})") from None
-            value = loads(fenced[1])
+            value = self._loads(fenced[1])
         inner = self._unwrap(value)
         for candidate in inner, value:  # a model that left out the wrapper may have written a key of that name
             with suppress(ValidationError):

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from datetime import date, datetime, time
+from functools import partial
 from itertools import chain, repeat
 from typing import Any
 from urllib.parse import unquote
+from uuid import UUID
 
 import docstring_parser
 from pydantic import PydanticUserError, TypeAdapter
@@ -25,6 +28,8 @@ _PYTHON_TYPES = {
     "str": "string",
     "bool": "boolean",
 }
+_FORMATS = {"date": date.fromisoformat, "date-time": datetime.fromisoformat, "time": time.fromisoformat, "uuid": UUID}
+"""Not addresses, in whose place a hook may have put a mark."""
 
 
 class _Untitled(GenerateJsonSchema):
@@ -79,7 +84,7 @@ def checked_schema(given: Schema, name: str) -> tuple[Schema, Callable[[Any], st
     return schema, checker(schema, f"The schema of tool {name!r}", "arguments")
 
 
-def checker(schema: Schema, whose: str, root: str) -> Callable[[Any], str]:
+def checker(schema: Schema, whose: str, root: str, *, formats: bool = False) -> Callable[[Any], str]:
     """A function that says what is wrong with a value, which it calls `root`."""
     import jsonschema
     from referencing import Registry
@@ -89,13 +94,20 @@ def checker(schema: Schema, whose: str, root: str) -> Callable[[Any], str]:
         kind.check_schema(schema)
     except jsonschema.SchemaError as error:
         raise UsageError(f"{whose} is not valid at {error.json_path}: {error.message}") from None
-    validator = kind(schema, registry=Registry())  # an empty registry fetches no remote $ref
+    readers = jsonschema.FormatChecker(())
+    for name, read in _FORMATS.items() if formats else ():
+        readers.checks(name, ValueError)(partial(_is_readable, read))
+    validator = kind(schema, registry=Registry(), format_checker=readers)  # an empty registry fetches no remote $ref
 
     def problems(value: Any) -> str:
         errors = list(validator.iter_errors(value))[:10]
         return "; ".join(f"{'.'.join(map(str, e.path)) or root}: {e.message[:300]}" for e in errors)
 
     return problems
+
+
+def _is_readable(read: Callable[[str], Any], value: Any) -> bool:
+    return not isinstance(value, str) or read(value.upper()) is not None
 
 
 def unresolved(schema: Any, root: Schema) -> Iterator[str]:

@@ -14,7 +14,7 @@ from perdure.api.identity import COOKIE, Identities, unauthorized
 from perdure.api.limits import Limiter, StoredLimiter
 from perdure.api.metrics import Metrics
 from perdure.api.queries import adopt, shared_secret
-from perdure.api.routing import Route, find, validated
+from perdure.api.routing import Route, check_spelling, find, validated
 from perdure.api.settings import Settings
 from perdure.api.streams import Streams, Turns
 from perdure.core.audience import CLOSED, Identity
@@ -126,6 +126,8 @@ class Api:
         if route.who == "manager":
             call.check_manages()
         if route.query:
+            if route.who != "public":
+                check_spelling(route.query, call.request.query, call.identity.operator)
             values["query"] = validated(route.query, call.request.query, "query")
         if route.body:
             most, declared = self.settings.body_bytes, call.request.declared_bytes

@@ -1,7 +1,10 @@
 """The table of operations. The checks, the OpenAPI document and the WebSocket's commands all come from it."""
 
-from collections.abc import Awaitable, Callable, Sequence
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
+from itertools import islice
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
@@ -56,6 +59,16 @@ def validated(model: type[Valid], given: Any, what: str) -> Valid:
         return model.model_validate(given)
     except ValidationError as error:
         raise Problem(422, "invalid", f"The {what} is not valid: {explain(error)}.") from None
+
+
+def check_spelling(model: type[BaseModel], query: Mapping[str, str], operator: bool) -> None:
+    """A misspelt filter would select everything. Other unknown parameters, such as cache busters, are harmless."""
+    known = {field.alias or name for name, field in model.model_fields.items()}
+    meant = known - query.keys() - (set() if operator else Whose.model_fields.keys())
+    for name in islice((name for name in query if name not in known), 20):
+        stem = re.sub(r"[_-]?(id|name)s?$|\[\]$", "", name[:40].lower())
+        if close := get_close_matches(stem, meant, 1, 0.8):
+            raise Problem(422, "invalid", f"The query has no parameter {name[:40]!r}. Did you mean {close[0]!r}?")
 
 
 def page(items: Sequence[Any], following: str | None) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """The limits of a runtime. Each is set above real use, and past it comes a quick, clear refusal."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from numbers import Number
 
 from perdure.core.errors import UsageError
 
@@ -36,6 +37,12 @@ class Limits:
     """In metadata-only mode, how long an idle conversation keeps its history."""
 
     def __post_init__(self) -> None:
+        if not isinstance(self.runs_per_program, Mapping):
+            raise UsageError("`runs_per_program` gives a number for each name, as in {'report': 10}.")
+        given = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "runs_per_program"}
+        for name, limit in *given.items(), *self.runs_per_program.items():
+            if limit is not None and not isinstance(limit, Number):
+                raise UsageError(f"The limit for {name} must be a number, not {limit!r}.")
         caps = self.runs_per_user, self.runs_per_tenant, *self.runs_per_program.values(), self.parallel_calls
         if any(cap is not None and cap < 1 for cap in caps):
             raise UsageError("A limit on concurrency must be at least 1.")

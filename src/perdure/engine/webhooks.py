@@ -30,12 +30,12 @@ class Webhook:
         try:
             parts = urlsplit(self.url)
             valid = parts.scheme in ("http", "https") and (parts.hostname or "").encode("idna") and parts.port != 0
-        except ValueError:
+        except (ValueError, AttributeError):
             valid = False
         if not valid:
             raise UsageError("A webhook's URL must look like https://host/path.")
         try:
-            long_enough = len(self._key()) >= 24
+            long_enough = isinstance(self.secret, str) and len(self._key()) >= 24
         except ValueError:
             long_enough = False
         if not long_enough:

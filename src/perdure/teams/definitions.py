@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from difflib import get_close_matches
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -66,6 +68,8 @@ def resolve(written: Written, templates: Mapping[str, Mapping[str, Any]]) -> Def
             raise invalid(f"there is no template {name!r:.80}. The templates are: {', '.join(templates) or 'none'}")
         template = dict(templates[name])
         defaults = template.pop("variables", {})
+        if fields.get("approval") is None:  # only `false` lifts a template's
+            fields.pop("approval", None)
         fields = _filled(template, defaults, variables) | fields
     elif variables:
         raise invalid("`variables` fill in a template. Name one with `template`")
@@ -74,10 +78,29 @@ def resolve(written: Written, templates: Mapping[str, Mapping[str, Any]]) -> Def
         raise invalid("`background` needs `members` to give tasks to")
     if isinstance(output := fields.get("output"), dict) and output and not output.keys() & _SHAPES:
         raise invalid("`output` must be a JSON Schema, as in {properties: {done: {type: boolean}}, required: [done]}")
+    with suppress(AttributeError, TypeError):  # it is no schema, which is said when the agent is built
+        _check_keywords(output)
+    if (approval := fields.get("approval")) not in (None, True, False, "user"):
+        raise invalid(f"`approval` cannot be {approval!r:.80}. Write true, false or user, without quotes")
     try:
         return Definition.model_validate({key: value for key, value in fields.items() if value is not None})
     except ValidationError as error:
         raise invalid(explain(error)) from None
+
+
+def _check_keywords(schema: Any) -> None:
+    """JSON Schema ignores a key that it does not know, so a misspelt keyword would check nothing."""
+    if isinstance(schema, dict):
+        from jsonschema import Draft202012Validator
+        from referencing.jsonschema import DRAFT202012
+
+        keywords = Draft202012Validator.VALIDATORS.keys()
+        for key in schema.keys() - keywords - {"dependencies"}:
+            absent = [word for word in keywords - schema.keys() if word[0] == key[:1].lower()]
+            if close := get_close_matches(key[:40], absent, 1, 0.8):
+                raise invalid(f"`output` has {key!r:.80}, which checks nothing. Write {close[0]!r}")
+        for inner in DRAFT202012.subresources_of(schema):
+            _check_keywords(inner)
 
 
 def invalid(why: str) -> UsageError:

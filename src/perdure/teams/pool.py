@@ -36,6 +36,17 @@ class _Ticket:
     member: str = ""
 
 
+def _unneeded_removed(task: Any, redacts: list[Any]) -> Any:
+    """A task is stored before its member is chosen, so it may lose only what none of them would have been shown."""
+    if not all(redacts):
+        return task
+    shown = [redact(task) for redact in redacts]
+    for index, candidate in enumerate(shown):
+        if candidate == task or (candidate not in shown[:index] and [each(candidate) for each in redacts] == shown):
+            return candidate
+    return task
+
+
 class Pool(Workflow):
     """A workflow that gives its input to one member, and returns that one's output.
 
@@ -55,6 +66,8 @@ class Pool(Workflow):
         description: str = "",
         **who: Any,
     ) -> None:
+        if unknown := who.keys() - {"access", "approvers", "reveal"}:
+            raise UsageError(f"A pool only routes, and takes no `{min(unknown)}`. Set that on the members of {name!r}.")
         self.members, self.route = by_name(name, members), route
         if route not in get_args(Route):
             raise UsageError(f"`route` must be one of {', '.join(get_args(Route))}, not {route!r}.")
@@ -80,6 +93,15 @@ class Pool(Workflow):
         told = description or getattr(next(iter(self.members.values())), "description", "") or f"Give {name} a task."
         function.__doc__ = f"{told}\n\nArgs:\n    task: The whole task. Nothing else of this conversation goes with it."
         super().__init__(function, name, Audience.of(**who))
+        self._redacts = {each: getattr(member, "redact", None) for each, member in self.members.items()}
+        if (any if route == "capability" else all)(self._redacts.values()):
+            self.redact = self._redacted
+
+    def _redacted(self, input: Any) -> Any:
+        if self.route != "capability" or not isinstance(input, dict) or "task" not in input:
+            return _unneeded_removed(input, list(self._redacts.values()))
+        able = [redact for name, redact in self._redacts.items() if input.get("capability") in self._able[name]]
+        return input | {"task": _unneeded_removed(input["task"], able)}
 
     def _interleaved(self, weights: Mapping[str, int] | None) -> list[str]:
         """Each member as often as its weight says, spread evenly."""
