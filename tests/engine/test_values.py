@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import pytest
 from pydantic import BaseModel, Field, field_serializer, field_validator
+from typing_extensions import TypedDict
 
 from perdure import Context, RunFailed, Runtime, UsageError, workflow
 from perdure.engine.journal import warn_once
@@ -61,6 +62,16 @@ class Receipt(BaseModel):
     @field_serializer("at")
     def to_the_second(self, at):
         return at.isoformat(timespec="seconds")
+
+
+class Signed(Receipt):
+    by: str = "Ada"
+
+
+class Report(TypedDict):
+    paid: Paid
+    declined: Declined
+    tags: list[str]
 
 
 def programs(kind, value):
@@ -118,6 +129,8 @@ async def test_a_model_that_would_come_back_changed_is_refused(kind, value, how)
         (Paid, PaidLate(id=1, days=2)),
         (Page[Paid], Page(items=[Paid(id=1)])),
         (Receipt, Receipt(at=datetime(2030, 1, 1, 0, 0, 0, 5, UTC), risk=9, more={"a": Decimal(1)}, tags=set("abc"))),
+        (Receipt, Signed(at=datetime(2030, 1, 1, 0, 0, 0, 5, UTC))),
+        (Report, {"declined": Declined(id=1), "paid": Paid(id=2), "tags": ("a",)}),
         (list[float], [float("nan"), 1]),
     ],
 )
