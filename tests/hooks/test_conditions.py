@@ -49,6 +49,7 @@ async def judged(policy, *calls, tools=(pay,), **options):
         ("on", date(2027, 5, 1), "2027-05-01", "2027-05-02"),
         ("tags", ["a", "b"], ["a", "b"], ["a"]),
         ("meta", {"kind": "x"}, {"kind": "x"}, {"kind": "y"}),
+        ("meta", {"page": "app/[id]"}, {"page": "app/[id]"}, {"page": "app"}),
     ],
 )
 async def test_a_value_matches_its_json(name, wanted, matching, other):

@@ -38,7 +38,7 @@ def fits(given: Any, wanted: Any, allowing: bool, globs: bool = True) -> bool:
         return any(found) and (not allowing or (globs and all(found)))
     if isinstance(wanted, Set) or (isinstance(wanted, list | tuple) and not allowing):
         return any(fits(given, item, allowing, globs) for item in wanted)
-    if isinstance(wanted, Mapping) and isinstance(given, dict):
+    if isinstance(wanted, Mapping) and isinstance(given, dict) and given != wanted:
         if not wanted.keys() <= given.keys() or ((allowing or not wanted) and len(given) != len(wanted)):
             return False
         return all(fits(given[key], item, allowing, globs and not allowing) for key, item in wanted.items())
