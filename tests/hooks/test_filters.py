@@ -1,5 +1,6 @@
 import random
 import re
+import tracemalloc
 
 import pytest
 
@@ -177,3 +178,13 @@ async def test_a_text_file_is_masked(name):
     history = [Message("user", (file,)), Message("assistant", (Text("Yes?"),))]
     result = await Agent(model=ScriptedModel("Hi"), hooks=[RedactPII()]).run(file, history=history)
     assert result.messages[0].parts == result.messages[2].parts == (Media.from_bytes(name + b",[EMAIL]", "text/csv"),)
+
+
+def test_an_escape_in_a_long_text_takes_little_memory():
+    text, hook = FILLER * 1_000 + r"caf\u00e9", ContentFilter("caf\u00e9")
+    tracemalloc.start()
+    try:
+        assert "caf" not in hook.apply(text)
+        assert tracemalloc.get_traced_memory()[1] < 12 * len(text)
+    finally:
+        tracemalloc.stop()

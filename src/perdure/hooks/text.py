@@ -3,7 +3,8 @@
 import base64
 import json
 import re
-from collections.abc import Callable, Iterable
+from array import array
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -64,10 +65,9 @@ def _map(content: Any, change: Callable[[str], str]) -> Any:
     return result
 
 
-def unescaped(text: str) -> tuple[str, list[int]]:
+def unescaped(text: str) -> tuple[str, Sequence[int]]:
     """The text with JSON's escapes of characters read, and where in the original each character and the end are."""
-    places: list[int] = []
-    done = 0
+    places, done = array("I"), 0  # a list would take 40 bytes for each character
 
     def read(escape: re.Match[str]) -> str:
         nonlocal done
@@ -78,7 +78,8 @@ def unescaped(text: str) -> tuple[str, list[int]]:
         return str(character)
 
     result = _ESCAPE.sub(read, text)
-    return result, [*places, *range(done, len(text) + 1)]
+    places.extend(range(done, len(text) + 1))
+    return result, places
 
 
 def holds_json(text: str) -> bool:
