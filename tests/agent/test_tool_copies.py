@@ -1,4 +1,5 @@
 from functools import lru_cache, partial, wraps
+from xmlrpc.client import ServerProxy
 
 import pytest
 
@@ -50,6 +51,16 @@ def test_a_method_is_not_lost_under_a_decorator():
 
     with pytest.raises(UsageError, match="Put @tool outermost"):
         Agent(model=ScriptedModel(), tools=[Shop()])
+
+
+def test_a_class_may_hold_a_client_that_makes_up_attributes():
+    class Shop:
+        client = ServerProxy("http://shop.invalid")
+
+        @tool
+        def stock(self): ...
+
+    Agent(model=ScriptedModel(), tools=[Shop()])
 
 
 async def test_static_and_class_methods_keep_their_parameters():

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, ValuesView
+from contextlib import suppress
 from functools import cached_property, partial, partialmethod
 from importlib import import_module
 from types import FunctionType, MethodType
@@ -191,7 +192,8 @@ class Tool:
 def _tool_within(wrapper: Any) -> Tool | None:
     """The tool under decorators and partials, which pass on neither its options nor its schema."""
     if callable(wrapper) or isinstance(wrapper, classmethod):
-        wrapper = inspect.unwrap(wrapper)
+        with suppress(ValueError):  # a client that makes up any attribute seems to be wrapped without end
+            wrapper = inspect.unwrap(wrapper)
     if isinstance(wrapper, partial | partialmethod):
         return _tool_within(wrapper.func)
     return wrapper if isinstance(wrapper, Tool) else None
