@@ -274,6 +274,8 @@ def test_a_call_that_could_only_seem_to_work_is_refused(root):
         with pytest.raises(ToolError, match=problem):
             attempt()
     assert "dos.txt" in files.glob("{*.py,*.txt}")
+    (root / "Smith, Ada.txt").touch()
+    assert files.glob("Smith, *") == "Smith, Ada.txt"
 
 
 def test_an_edit_that_cannot_be_made_whole_changes_nothing(root, monkeypatch):

@@ -297,7 +297,7 @@ class Files:
         self, path: str, glob: str | None, ctx: Context | None, pattern: str | None = None
     ) -> Iterator[tuple[str, Backend, str]]:
         """Each file under a path, with its back end and its path there."""
-        if glob and re.search(r"^!\*|, ?\*", re.sub(r"\{[^{}]*\}", "", glob)):  # it would find nothing
+        if glob and re.search(r"^!\*|\*[^,*]*, ?\*", re.sub(r"\{[^{}]*\}", "", glob)):  # it would find nothing
             raise ToolError("A glob cannot exclude, and alternatives go in braces, as in *.{py,tsx}.")
         names = f"{glob_regex(glob)}$" if glob else "."
         wanted, top = rgapi.compile(names), not self._normal(path, ctx)
