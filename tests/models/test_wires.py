@@ -1,5 +1,6 @@
 """What must hold on every wire, and what each provider needs sent back."""
 
+import base64
 import json
 from dataclasses import replace
 from typing import Literal
@@ -74,6 +75,13 @@ async def test_a_file_is_quoted_if_it_is_utf8_and_else_the_model_is_told_why(pro
     await ask(connect(wire, provider), Message("user", (Media.from_bytes(content, media_type),)))
     check_request(wire, provider.requests[0])
     assert json.dumps(told)[1:-1] in json.dumps(provider.requests[0])
+
+
+def test_a_video_is_not_decoded_whole_to_see_if_it_is_text(monkeypatch):
+    sizes, decode = [], base64.b64decode
+    monkeypatch.setattr(base64, "b64decode", lambda data: sizes.append(len(data)) or decode(data))
+    assert Media.from_bytes(b"\0\0\0 ftyp" + b"x" * 10**6, "video/mp4").as_text() is None and sum(sizes) < 10_000
+    assert Media("text/plain", base64.encodebytes(b"x" * 5_000).decode()).as_text() == "x" * 5_000
 
 
 def test_a_file_of_unknown_type_is_taken_only_if_it_is_text(tmp_path):

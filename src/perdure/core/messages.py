@@ -4,6 +4,7 @@ import base64
 import hashlib
 import mimetypes
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -66,6 +67,9 @@ class Media:
         """What a model is quoted, if the file is UTF-8 text. Types mislead: a browser calls a `.ts` file a video."""
         if self.data is None or (self.data and self.media_type in _NEVER_TEXT):
             return None
+        with suppress(ValueError):  # its start gives a video away, and each call of a model asks again
+            if b"\0" in base64.b64decode(self.data[:1024]):
+                return None
         try:
             text = base64.b64decode(self.data).decode("utf-8-sig")
         except ValueError:
