@@ -109,6 +109,12 @@ def test_an_apps_own_server_is_served_as_it_was_set_up(perdure, proxy, address):
     assert perdure("runs", "resume", "last", "--app", "own.py")[0] == "hello\n"
 
 
+def test_an_app_with_a_server_may_hold_another_runtime(perdure):
+    (perdure.folder / "own.py").write_text(OWN + "for_scripts = Runtime([hello])\n")
+    _, url = start(perdure, "own.py")
+    assert get(f"{url}/health").status_code == 200
+
+
 def test_a_connection_that_sends_no_whole_request_is_closed_and_others_are_not(perdure):
     (perdure.folder / "own.py").write_text(OWN.replace("body_bytes=1000", "body_seconds=1"))
     _, url = start(perdure, "own.py")

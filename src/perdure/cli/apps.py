@@ -109,10 +109,9 @@ def load(app: str, *, as_written: bool = False) -> App:
     return App({program.name: program for program in found}, runtime)
 
 
-def note_idle_schedules(app: str) -> None:
-    runtime = own_runtime(app)
+def note_idle_schedules(app: str, runtime: Runtime) -> None:
     for schedule in top_level(module_of(app), Schedule):
-        if not (runtime and schedule in runtime.schedules):
+        if schedule not in runtime.schedules:
             remedy = "Add to the app: runtime = Runtime(schedules=[...])"
             note(f"Schedule {schedule.name!r} is in no runtime, so it will not fire. {remedy}", "yellow")
 

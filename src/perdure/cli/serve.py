@@ -64,6 +64,7 @@ def serve(
     trusted = [_network(name) for given in proxies for name in given.replace(",", " ").split()]
     server = _server(app)
     runtime, api = server.runtime, server.api
+    note_idle_schedules(app, runtime)
     runtime.database = database or runtime.database
     runtime.concurrency = runtime.concurrency if concurrency is None else concurrency
     if not runtime.concurrency and database_url(runtime.database) == "memory:":
@@ -83,7 +84,6 @@ def serve(
 def _server(app: str) -> "Server":
     from perdure.server import Server
 
-    note_idle_schedules(app)
     if server := server_of(app):
         return server
     found, own = load(app, as_written=True)

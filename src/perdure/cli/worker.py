@@ -48,7 +48,7 @@ def _work(link: Link, app: str, database: str | None, concurrency: int | None, q
     runtime.concurrency = concurrency or runtime.concurrency
     if database_url(runtime.database) == "memory:":
         raise UsageError("Nothing can submit to a worker whose database is in memory. Pass --database URL.")
-    note_idle_schedules(app)
+    note_idle_schedules(app, runtime)
     prepare_models(runtime)
     link.work(runtime)
 
