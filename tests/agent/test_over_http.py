@@ -1,8 +1,11 @@
 import asyncio
 import json
 import time
+from decimal import Decimal
+from typing import Annotated
 
 import pytest
+from pydantic import Field
 
 from perdure import Agent, Limits, RunFailed, Runtime, Tool
 from perdure.testing import Clock
@@ -120,3 +123,19 @@ def test_run_sync_outlives_closed_loops_and_takes_history():
         second = asyncio.run(agent.run("2", history=first.messages))
         third = agent.run_sync("3", history=second.messages)
     assert [message.text for message in third.messages] == ["1", "One.", "2", "Two.", "3", "Three."]
+
+
+@pytest.mark.parametrize("kind", [Decimal, Decimal | None, Annotated[Decimal, Field(gt=0, decimal_places=18)]])
+async def test_a_decimal_keeps_its_digits_and_other_tools_get_floats(kind):
+    got = {}
+
+    def send(amount: kind, rate: float):
+        got["send"] = amount, rate
+
+    def plot(amount, rate):
+        got["plot"] = amount, rate
+
+    text = '{"amount": 1.234567890123456789, "rate": 0.33333333333333333333333}'
+    async with Provider(calls(send=text, plot=text), "Done.") as provider:
+        await Agent(model=provider.model(), tools=[send, plot]).run("Go")
+    assert got == {"send": (Decimal("1.234567890123456789"), 1 / 3), "plot": (1.234567890123456789, 1 / 3)}

@@ -12,7 +12,7 @@ from pydantic_core import from_json, to_json, to_jsonable_python
 from perdure.core.errors import LimitExceeded, UsageError
 from perdure.core.limits import JSON_DEPTH
 
-_LONG_NUMBER = re.compile(r"[0-9][0-9.]{16}")
+LONG_NUMBER = re.compile(r"[0-9][0-9.]{16}")
 
 
 def dumps(value: Any) -> str:
@@ -35,7 +35,7 @@ def loads(text: str | bytes) -> Any:
 def loads_exactly(text: str) -> Any:
     """`loads`, for amounts that may be decimals. A number with more digits than a float holds stays text."""
     value = loads(text)
-    return _scrub(json.loads(text, parse_float=_number, parse_constant=str)) if _LONG_NUMBER.search(text) else value
+    return _scrub(json.loads(text, parse_float=_number, parse_constant=str)) if LONG_NUMBER.search(text) else value
 
 
 def _number(text: str) -> float | str:

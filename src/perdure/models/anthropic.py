@@ -211,7 +211,7 @@ class _Reader(Reader):
                 parts.append(Thinking(text, _only(block, "signature")))
             elif kind == "tool_use":
                 native = _only(block, "caller") if block.get("caller") != {"type": "direct"} else None
-                parts.append(ToolCall.parse(block["name"], text or block.get("input"), block.get("id"), native))
+                parts.append(self.call(block["name"], text or block.get("input"), block.get("id"), native))
             elif self.stop == "length" and kind.endswith("tool_use") and index == max(self._blocks):
                 continue  # It will never get its result, and could not be sent back without one.
             else:

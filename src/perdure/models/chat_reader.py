@@ -5,7 +5,7 @@ from typing import Any
 
 from perdure.core.errors import ModelError
 from perdure.core.jsontext import as_text, loads
-from perdure.core.messages import Native, Part, Text, Thinking, ToolCall
+from perdure.core.messages import Native, Part, Text, Thinking
 from perdure.core.model import OnDelta, Stop
 from perdure.core.usage import Usage
 from perdure.models.failures import failure
@@ -120,7 +120,7 @@ class ChatReader(Reader):
         for call in self._calls:
             if not call.name:
                 raise ModelError("The model wrote a tool call with no name", code="bad_reply")
-            parts.append(ToolCall.parse(call.name, "".join(call.arguments), call.id, call.native))
+            parts.append(self.call(call.name, "".join(call.arguments), call.id, call.native))
         return parts
 
     def usage(self) -> Usage | None:

@@ -185,7 +185,7 @@ class _Reader(Reader):
                 text = "".join(block.get("text") or block.get("refusal") or "" for block in item["content"])
                 parts.append(Text(text, kept))
             elif kind == "function_call":
-                parts.append(ToolCall.parse(item["name"], item.get("arguments"), item.get("call_id"), kept))
+                parts.append(self.call(item["name"], item.get("arguments"), item.get("call_id"), kept))
             elif kind == "reasoning":
                 text = "\n\n".join(block["text"] for block in item.get("content") or item.get("summary") or ())
                 # A bare id is of no use to a server that stored nothing.

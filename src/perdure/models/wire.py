@@ -14,7 +14,8 @@ from urllib.parse import urlsplit
 from pydantic_core import to_json
 
 from perdure.core.errors import ModelError, UsageError
-from perdure.core.messages import Message, Native, Part, Text, Thinking, ToolCall, ToolResult
+from perdure.core.jsontext import LONG_NUMBER, dumps, loads_exactly
+from perdure.core.messages import Message, Native, Part, Text, Thinking, ToolCall, ToolResult, wire_name
 from perdure.core.model import DeltaType, ModelRequest, OnDelta, Reply, Stop, ToolSpec
 from perdure.core.usage import Usage
 from perdure.models import check_allowed
@@ -28,6 +29,8 @@ _DETAIL_CHARS = 1_000
 _SECRET_CHARS = 6
 _MOST_COUNTED = 10**10
 _CALL_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
+_DECIMAL = re.compile(r'"number"},{"(?:pattern"|type":"string")')
+"""In a schema, a number that may also be written as text."""
 _MALFORMED = (LookupError, TypeError, AttributeError)
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _REPLY_LIMITS = (
@@ -48,6 +51,7 @@ class Reader(ABC):
     """None until the provider has said that the reply is whole."""
     done = False
     """Whether the last event has come."""
+    tools: Sequence[ToolSpec] = ()
 
     def __init__(self, on_delta: OnDelta) -> None:
         self.on_delta = on_delta
@@ -64,6 +68,15 @@ class Reader(ABC):
             raise TypeError(f"the text is a {type(text).__name__}")
         pieces.append(text)
         self.on_delta(kind, text)
+
+    def call(self, name: str, arguments: Any, id: str | None, native: dict[str, Any] | None) -> ToolCall:
+        """A tool that takes decimals gets, as text, any number that a float would round."""
+        call = ToolCall.parse(name, arguments, id, native)
+        if isinstance(arguments, str) and not call.problem and LONG_NUMBER.search(arguments):
+            schemas = (dumps(tool.parameters) for tool in self.tools if wire_name(tool.name) == wire_name(name))
+            if any(map(_DECIMAL.search, schemas)):
+                return ToolCall.parse(name, loads_exactly(arguments), id, native)
+        return call
 
     @abstractmethod
     def event(self, event: Any) -> None: ...
@@ -165,6 +178,7 @@ class Wire(ABC):
         check_allowed(self.name)
         body = self._body(request)
         reader = self._reader(request)
+        reader.tools = request.tools
         try:
             await self._send(body, reader)
             if reader.stop is None:
