@@ -117,6 +117,25 @@ async def test_a_file_has_one_source_by_whichever_path_it_is_indexed(make, datab
     assert await knowledge.index(docs, metadata={"team": "x"}) == Report(unchanged=2)
 
 
+async def test_a_part_that_joins_its_folder_is_named_and_keeps_its_links(make, docs):
+    (docs / "sub/link.md").symlink_to("../a.md")
+    await (knowledge := make()).index(docs / "sub", name="sub")
+    assert "now begin with docs/sub" in (await knowledge.index(docs)).warnings["sub"]
+    assert await knowledge.index(docs / "sub") == Report(unchanged=2)
+
+
+async def test_one_shared_file_is_not_taken_for_a_move(make, tmp_path):
+    knowledge = make()
+    for name in "may", "june":
+        (folder := tmp_path / name).mkdir()
+        (folder / "terms.md").write_text("tan kettle")
+        (folder / "sales.md").write_text(name)
+        (upload := tmp_path / f"{name}.md").write_text("red kettle")
+        assert ((await knowledge.index(folder)).added, (await knowledge.index(upload)).added) == (2, 1)
+        folder.rename(tmp_path / f"old {name}")
+        upload.unlink()
+
+
 async def test_a_renamed_folder_is_not_indexed_twice(make, database, docs):
     await (knowledge := make(database)).index(docs)
     moved = docs.rename(docs.with_name("moved"))

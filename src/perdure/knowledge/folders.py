@@ -19,6 +19,7 @@ from perdure.knowledge.readers import EDITIONS, READERS
 from perdure.knowledge.tables import TABLES
 
 _WITHHELD = "It was skipped, as such a file often holds secrets. If it holds none, index it by its own path."
+_JOINED = "Its sources now begin with {}. To keep it apart too, index it with a --name other than its own."
 _BATCH_FILES = 500
 _STEP_SECONDS = 10
 _PROGRESS_EVENTS = 500
@@ -98,8 +99,9 @@ class Folder:
         return self._files
 
     def _walk(self) -> Iterator[str]:
-        inside, ignored, failed = self._root.resolve(), self._listing.ignored, self._listing.failed
         pending, within, warnings = [""], self._within, self._listing.warnings
+        inside = Path(self._place.path if within else self._root).resolve()
+        ignored, failed = self._listing.ignored, self._listing.failed
         while pending:
             folder = pending.pop()
             try:
@@ -200,6 +202,7 @@ class Folder:
                 here = name + source.removeprefix(part.name)
                 if f"{here}/".startswith(f"{self._name}/") and (here in own or is_gone(here)):
                     gone.append(source)
+                    report.warnings[part.name] = _JOINED.format(name)
         for start in range(0, len(gone) or 1, _BATCH_FILES):
             report.removed += await index.delete(gone[start : start + _BATCH_FILES], [])
         return report

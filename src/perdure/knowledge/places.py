@@ -40,7 +40,7 @@ async def place_of(index: Index, intake: Intake, given: Place) -> Place:
     same = [place.name for place in places if place.path == given.path]
     named = given._replace(name=same[0]) if same and given.name not in same else given
     outer: list[Place] = await invoke(lambda: [place for place in places if _is_part(named, place)])
-    if outer or same:
+    if outer or same or not await invoke(os.path.isdir, given.path):
         return min(outer, key=lambda place: len(place.path), default=named)
     for place in await invoke(lambda: [one for one in places if not os.path.exists(one.path)]):
         stored = await index.storage.read(TABLES, _some_fingerprints, index.owner, place.name)
@@ -78,7 +78,7 @@ def _has_most(intake: Intake, path: str, name: str, stored: list[tuple[str, str]
     for source, fingerprint in stored:
         with suppress(PerdureError):
             same += hashlib.sha256(intake.load(path + source.removeprefix(name))).hexdigest() in fingerprint
-    return same > 0 and same * 2 >= len(stored)
+    return same * 2 > len(stored)
 
 
 def _places(tx: Transaction, owner: Owner) -> list[Place]:
