@@ -116,6 +116,8 @@ def test_html_gives_what_a_person_sees():
         '\ufeffname;price\r\nTea;1,5\r\n"Hot\r\nmilk";\r\n;\r\n',
         "name\tprice\nTea\t1,5\nHot milk\t\n",
         "sep=;\nname;price\nTea;1,5\nHot milk",
+        'name,price\r\r\nTea,"1,5"\r\r\nHot milk,\r\r\n',
+        'name,price\nTea,"1,5"\n"Hot\nmilk" ,"" \n',
         'name, price\rTea, "1,5"\rHot milk,',
     ],
 )
@@ -179,6 +181,13 @@ def test_raised_and_lowered_digits_do_not_join_a_number():
     assert text_of("a.pdf", pdf("BT /F 12 Tf .8 .6 -.6 .8 50 50 Tm (2026-01) Tj ET")) == "2026-01"
 
 
+@pytest.mark.parametrize("raised", ["<sup>st </sup>", "<sup>st&nbsp;</sup>", "st<sup> </sup>", "st<sub></sub> "])
+def test_a_raised_space_does_not_spoil_a_quote(raised):
+    assert has_quote(text_of("a.html", f"On the 1{raised}day".encode()), "the 1st day")
+    cell = rich('<r><t>1</t></r><r><rPr><vertAlign val="superscript"/></rPr><t>st </t></r><r><t>day</t></r>')
+    assert text_of("a.xlsx", cell) == "1^st^ day"
+
+
 def test_a_word_file_gives_what_word_shows():
     styles = '<w:style w:type="character" w:styleId="A"><w:rPr><w:vanish/></w:rPr></w:style>'
     styles += '<w:style w:type="character" w:styleId="B"><w:basedOn w:val="A"/></w:style>'
@@ -224,6 +233,14 @@ def test_a_formula_with_no_saved_value_is_named():
     assert chunk.text == "0" and "from B1" in warning
 
 
+def test_a_workbook_with_no_unsaved_formula_is_read_once(monkeypatch):
+    book, loads, load = openpyxl.Workbook(), [], openpyxl.load_workbook
+    book.active.append([0, None, 1])
+    book.active["B1"].number_format = "0%"
+    monkeypatch.setattr(openpyxl, "load_workbook", lambda *args, **how: loads.append(how) or load(*args, **how))
+    assert (text_of("a.xlsx", saved(book)), len(loads)) == ("0 | 1", 1)
+
+
 def test_a_quotation_mark_cannot_swallow_rows_and_a_cell_may_be_long():
     for rest in "Radio,20", 'Radio,"20"\nLamp,3':
         with pytest.raises(UsageError, match="line 2 is not closed"):
@@ -245,6 +262,9 @@ def test_a_quotation_mark_cannot_swallow_rows_and_a_cell_may_be_long():
         ("By,Jane/Name,Pay/Ann,5", "Ann | 5"),
         ("Area,2025,,2026,/,Plan,Real,Plan,Real/North,1,,3,4", "North | 1 |  | 3 | 4"),
         ("1001,Ann/1002,Bob", "1002 | Bob"),
+        ("Name,Pay/Ann,-/Bob,5", "Name: Bob | Pay: 5"),
+        ("Name,Pay/Ann,TBD/Bob,5", "Name: Bob | Pay: 5"),
+        ("Name,Pay,Tax/Ann,5,1//Bob,,3", "Bob |  | 3"),
     ],
 )
 def test_no_label_is_better_than_a_wrong_one(rows, last):

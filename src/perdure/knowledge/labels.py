@@ -14,6 +14,7 @@ Row = dict[int, str]
 _HEADER_ROWS = 20
 _NUMBER = re.compile(r"[^\w]*+\d[\W\d]*+")
 """Or a date, or an amount."""
+_NO_VALUE = re.compile(r"(?i)\W*+(?:n\W?a|nan|none|null|tb[acd]|unknown)?\W*+")
 
 
 def lines(given: Iterable[Mapping[int, str]]) -> Iterator[str]:
@@ -23,10 +24,10 @@ def lines(given: Iterable[Mapping[int, str]]) -> Iterator[str]:
     widths = [max(map(len, table)) for table in tables]
     widest = max(widths, default=0)
     main, alone = widths.index(widest) if tables else 0, widths.count(widest) == 1
+    columns = sorted({column for row in rows for column in row})  # what looks like two tables may be one
     for place, table in enumerate(tables):
         # What stands above the widest table may be notes, such as "Owner, Jane".
         header = _header(table, by_custom=alone and place == main) if place >= main else None
-        columns = sorted({column for row in table for column in row})
         for number, row in enumerate(table):
             if header is not None and number > header:
                 names = table[header]
@@ -75,4 +76,5 @@ def _header(table: list[Row], *, by_custom: bool) -> int | None:
     if len(counted) * 2 < len(below) or not counted:
         return full[0][0] if by_custom else None
     under, numbers = below[0]
-    return None if not numbers and counted[0] <= under.keys() else full[0][0]
+    words = {column for column, cell in under.items() if not _NO_VALUE.fullmatch(cell)}
+    return None if not numbers and counted[0] <= words else full[0][0]

@@ -9,7 +9,9 @@ TOO_MERGED = "Too many cells are merged to lay out, so values may be in the wron
 _MOST_CELLS, _MOST_MERGED, _WIDEST = 20_000_000, 1_000_000, 1000
 _MARKS = {"sup": "^", "sub": "~"}
 _RAISED = re.compile(
-    r"(?i)<(su[pb])(?![\w-])[^<>]*+>|</(su[pb])\s*>|<span\b(?=[^<>]*?vertical-align:\s*(su[pb]))[^<>]*+>([^<]++)"
+    r"""(?ix)<(?P<opens>su[pb])(?![\w-])[^<>]*+> (?P<blank>(?:\s|&nbsp;)*+</su[pb]\s*>)?
+    | (?:\s|&nbsp;){0,4}+ </(?P<closes>su[pb])\s*>
+    | <span\b(?=[^<>]*?vertical-align:\s*(?P<styled>su[pb]))[^<>]*+>(?P<text>[^<]++)"""
 )
 _TABLE_TAG = re.compile(
     r"""(?isx)<!--.*?(?:-->|\Z) | <script\b.*?(?:</script|\Z)
@@ -35,15 +37,17 @@ def to_markdown(html: str, **options: Any) -> tuple[str, list[str]]:
 
 def marked(text: str, position: str | None) -> str:
     """A superscript as in 10^6^, and a subscript as in H~2~O."""
-    mark = _MARKS.get((position or "")[:3].lower(), "")
-    return f"{mark}{text}{mark}"
+    mark, words = _MARKS.get((position or "")[:3].lower(), ""), text.rstrip()
+    return f"{mark}{words}{mark}{text[len(words) :]}" if words else text
 
 
 def _marked(tag: re.Match[str]) -> str:
     """The converter's own marks are left out of code."""
-    if tag[3]:
-        return tag[0].removesuffix(tag[4]) + marked(tag[4], tag[3])
-    return tag[0] + _MARKS[tag[1].lower()] if tag[1] else _MARKS[tag[2].lower()] + tag[0]
+    if tag["blank"]:
+        return tag[0]
+    if tag["styled"]:
+        return tag[0].removesuffix(tag["text"]) + marked(tag["text"], tag["styled"])
+    return tag[0] + _MARKS[tag["opens"].lower()] if tag["opens"] else _MARKS[tag["closes"].lower()] + tag[0]
 
 
 @dataclass(slots=True)

@@ -14,8 +14,12 @@ from typing import Any
 from perdure.core.errors import UsageError
 from perdure.knowledge.markup import marked
 
+_FORMULA = rb"</(?:\w+:)?f>|<(?:\w+:)?f\b[^<>]*/>"
+_NO_VALUE = rb"(?:%b)(?!\s*<(?:\w+:)?v>[^<])" % _FORMULA
+
 
 def csv_rows(text: str) -> Iterator[list[str]]:
+    text = text.replace("\r\r\n", "\r\n")  # as Python's csv writes on Windows, to a file that is opened as usual
     if stated := re.match(r"sep=(.)\r?\n", text):  # Excel's way to name the delimiter
         text = text[stated.end() :]
     if len(text) > csv.field_size_limit():  # it is the whole process's, so it is only ever raised
@@ -27,11 +31,13 @@ def csv_rows(text: str) -> Iterator[list[str]]:
         return max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)
 
     delimiter = stated[1] if stated else max("\t;,|", key=steadiness)
+    padded = re.compile(rf'" +(?=[{re.escape(delimiter)}\r\n]|$)')
     lines, start = io.StringIO(text, newline="").readlines(), 0
     for row in (reader := csv.reader(lines, delimiter=delimiter, skipinitialspace=True)):
         if reader.line_num > start + 1:  # a stray quotation mark does harm only if it takes in other lines
+            unpadded = (padded.sub('"', line) for line in lines[start : reader.line_num])
             try:
-                next(csv.reader(lines[start : reader.line_num], reader.dialect, strict=True))
+                next(csv.reader(unpadded, reader.dialect, strict=True))
             except csv.Error:
                 raise UsageError(
                     f"A quotation mark on line {start + 1 + bool(stated)} is not closed. Close it, or remove it.",
@@ -47,9 +53,13 @@ def excel_sheets(file: io.BytesIO, warnings: list[str]) -> Iterator[tuple[str, l
 
     book = openpyxl.load_workbook(file, read_only=True, data_only=True, rich_text=True)
     formulas = cache(lambda: openpyxl.load_workbook(file, read_only=True))
+    unsaved: tuple[int | None, ...]
     with zipfile.ZipFile(file) as archive:  # a program that cannot calculate may save 0, and ask Excel to do it
         about = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("workbook.xml"))
-    unsaved = (None, 0) if re.search(b'fullCalcOnLoad="[1t]', about) else (None,)
+        unsaved, sign = ((None, 0), _FORMULA) if re.search(b'fullCalcOnLoad="[1t]', about) else ((None,), _NO_VALUE)
+        # Blank cells with a style look unsaved too, and it takes as long again to read the formulas.
+        if not any(re.search(sign, archive.read(name)) for name in archive.namelist()):
+            unsaved = ()
     for sheet in book.worksheets:
         if sheet.sheet_state != "visible":
             continue
