@@ -45,7 +45,10 @@ async def test_each_check_passes_and_fails_as_it_should():
         ("-5, \N{MINUS SIGN}5, .5 or -$5", {"expected": 5, "match": "contains"}, False),
         ("It is -$5", {"expected": "$5", "match": "contains"}, False),
         ("It is \N{MINUS SIGN}5.", {"expected": -5, "match": "contains"}, True),
-        *[(said, {"expected": 5, "match": "contains"}, True) for said in ("- 5", "3-5", "So...5.", "$5", "共5个")],
+        *[
+            (said, {"expected": 5, "match": "contains"}, True)
+            for said in ("- 5", "3-5", "3%-5%", "So...5.", "$5", "共5个")
+        ],
         ("Blåbær", {"expected": "blå", "match": "contains"}, False),
         ("Tromsø", {"expected": "Troms", "match": "contains"}, False),
         ("A Refund", {"contains": "refund", "not_contains": ["sorry"]}, True),
