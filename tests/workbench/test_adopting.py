@@ -90,6 +90,13 @@ def test_bytes_outside_the_edit_are_kept(shop, attributes, mine, commits):
     assert (shop.read("a.txt"), shop.read("new.txt")) == (mine.replace("b", "B"), f"moved\n{mine}")
 
 
+def test_lines_that_all_end_alike_need_no_matching(shop, monkeypatch):
+    monkeypatch.delattr(adopting, "SequenceMatcher")
+    shop.commit({".gitattributes": "*.txt text=auto\n", "a.txt": "a\r\nb\r\n"})
+    adopt(shop, {"a.txt": "a\nB\nc\n"}, commits=False)
+    assert shop.read("a.txt") == "a\r\nB\r\nc\r\n"
+
+
 @pytest.mark.parametrize("commits", [False, True])
 @pytest.mark.parametrize("theirs", [{"a.nb": "B\n"}, {"a.nb": None, "b.nb": "b\n"}, {"a.nb": None}])
 def test_what_a_filter_strips_is_never_lost(shop, theirs, commits):

@@ -138,6 +138,8 @@ def _is_plain(path: Path) -> bool:
 
 def _like(original: bytes, written: bytes) -> bytes:
     """`written`, with each unchanged line as it is in `original`. The others end as the line in their place did."""
+    if b"$Id" not in original and (crlf := original.count(b"\r\n")) in (0, original.count(b"\n")):
+        return re.sub(rb"\r?\n", b"\r\n" if crlf else b"\n", written)  # to match lines takes quadratic time
     old, new, lines = BytesIO(original).readlines(), BytesIO(written).readlines(), list[bytes]()
     was, now = ([_CONVERTED.sub(b"", line) for line in side] for side in (old, new))
     for kind, start, end, first, last in SequenceMatcher(None, was, now).get_opcodes():
