@@ -169,6 +169,16 @@ async def test_a_question_takes_one_answer_from_its_options_and_its_user(runtime
     assert await output(run) == "no"
 
 
+async def test_a_string_is_not_offered_letter_by_letter():
+    @workflow
+    async def careless(ctx: Context) -> str:
+        return await ctx.ask("Send it?", options="yes, no")
+
+    async with Runtime([careless], database="memory:") as runtime:
+        with pytest.raises(RunFailed, match="must be a list"):
+            await output(await runtime.submit(careless))
+
+
 async def test_a_question_expires(runtime, clock):
     run = await runtime.submit(asker)
     pending = await asked(run)

@@ -220,6 +220,8 @@ class Context(Generic[Deps]):
 
         if of not in ("user", "operator"):
             raise UsageError(f"A question is asked of the 'user' or an 'operator', not {of!r}.")
+        if isinstance(options, str):
+            raise UsageError("`options` must be a list, as in options=['yes', 'no'].")
         return self._durable("ask", key or question, work)
 
     def send(self, run_id: str, message: Any, *, watchers: bool = False, key: str = "") -> Durable[bool]:
