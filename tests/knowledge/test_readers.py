@@ -265,6 +265,11 @@ def test_a_quotation_mark_cannot_swallow_rows_and_a_cell_may_be_long():
         ("Name,Pay/Ann,-/Bob,5", "Name: Bob | Pay: 5"),
         ("Name,Pay/Ann,TBD/Bob,5", "Name: Bob | Pay: 5"),
         ("Name,Pay,Tax/Ann,5,1//Bob,,3", "Bob |  | 3"),
+        ("Name,Pay/Ann,5//Bob,n.a./Cy,6", "Cy | 6"),
+        ("Vote,Yes,Unknown/May,5,1", "Vote: May | Yes: 5 | Unknown: 1"),
+        (",Name,Team/0,Ann,HR", "0 | Name: Ann | Team: HR"),
+        ("#,Name/1,Ann", "#: 1 | Name: Ann"),
+        ("Name,Pay/Ann,5//Bob,-/Cy,6", "Cy | 6"),
     ],
 )
 def test_no_label_is_better_than_a_wrong_one(rows, last):

@@ -75,6 +75,9 @@ def _header(table: list[Row], *, by_custom: bool) -> int | None:
     counted = [numbers for _, numbers in below if numbers]
     if len(counted) * 2 < len(below) or not counted:
         return full[0][0] if by_custom else None
+    above = [names.get(column, "") for column in counted[0]]
+    if all(_NO_VALUE.fullmatch(name) and re.search(r"[\w?\u2013\u2014-]", name) for name in above):
+        return None  # "Bob, N/A" and "Bob, -" are values, but "#" and "%" are names
     under, numbers = below[0]
     words = {column for column, cell in under.items() if not _NO_VALUE.fullmatch(cell)}
     return None if not numbers and counted[0] <= words else full[0][0]
