@@ -95,7 +95,8 @@ def _fold(text: str) -> str:
     text = re.sub(r"\\(?![^\W_]|\s)", "", unicodedata.normalize("NFKC", text))  # Markdown writes List\<int>
     text = re.sub(r"\*(?:(?!\d)|(?<!\d\*))", "", text)  # emphasis, but not 2*3
     text = " ".join(text.translate(_SAME).casefold().split())
-    text = re.sub(r"(?<=[^\s~(])(?!(?<=\d).[-+]?\d)[~^](?!~)", "", text)  # H~2~O is H2O, but 10^6^ is not 106
+    # H~2~O is H2O, but 10^6^ is not 106. What opens a value, as in "~5 days" or react@^18, is no mark.
+    text = re.sub(r"""(?<=[^\s~(\[|=@])(?<!(?<![\w.,!?])["'])(?!(?<=\d).[-+]?\d)[~^](?!~)""", "", text)
     return re.sub(r"-(?<=[^\W\d]-) ?(?=[^\W\d])", "", text)
 
 
