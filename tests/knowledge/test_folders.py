@@ -124,6 +124,14 @@ async def test_a_part_that_joins_its_folder_is_named_and_keeps_its_links(make, d
     assert await knowledge.index(docs / "sub") == Report(unchanged=2)
 
 
+async def test_a_part_that_joins_with_new_metadata_leaves_no_stale_copy(make, docs):
+    await (knowledge := make()).index(docs / "sub", metadata={"edition": 1})
+    await knowledge.index(docs, metadata={"edition": 2})
+    assert len(await knowledge.sources()) == 4
+    assert "now begin with docs/sub" in (await knowledge.index(docs / "sub", metadata={"edition": 2})).warnings["sub"]
+    assert await knowledge.sources() == ["docs/a.md", "docs/b.txt", "docs/sub/c\u00a0d.csv"]
+
+
 async def test_one_shared_file_is_not_taken_for_a_move(make, tmp_path):
     knowledge = make()
     for name in "may", "june":

@@ -196,7 +196,7 @@ class Folder:
                 "case a disk is not mounted. To drop them, say --allow-empty (allow_empty=True in Python).",
                 code="empty_folder",
             )
-        for part in await parts_of(index, self._place) if files or allow_empty else ():
+        for part in await parts_of(index, self._place, clean(str(self._root))) if files or allow_empty else ():
             name = self._place.name + part.path.removeprefix(self._place.path).replace(os.sep, "/")
             for source in await self._stored(part.name):
                 here = name + source.removeprefix(part.name)

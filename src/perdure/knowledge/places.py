@@ -53,9 +53,10 @@ async def place_of(index: Index, intake: Intake, given: Place) -> Place:
     return given
 
 
-async def parts_of(index: Index, whole: Place) -> list[Place]:
-    """What was indexed by itself before the folder that it is in."""
-    places = await index.storage.read(TABLES, _places, index.owner)
+async def parts_of(index: Index, whole: Place, root: str) -> list[Place]:
+    """What was indexed by itself before the folder that it is in. `root` has just been given the folder's metadata."""
+    stored = await index.storage.read(TABLES, _places, index.owner)
+    places = [place._replace(metadata=whole.metadata) if place.path == root else place for place in stored]
     return await invoke(lambda: [place for place in places if _is_part(place, whole)])  # type: ignore[no-any-return]
 
 
