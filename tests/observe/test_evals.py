@@ -43,11 +43,12 @@ async def test_each_check_passes_and_fails_as_it_should():
         ("It is  oslo.", {"expected": "is Oslo", "match": "contains"}, True),
         ("It is 14 or 4.5", {"expected": 4, "match": "contains"}, False),
         ("-5, \N{MINUS SIGN}5, .5 or -$5", {"expected": 5, "match": "contains"}, False),
+        ("$-5, or € -5", {"expected": 5, "match": "contains"}, False),
         ("It is -$5", {"expected": "$5", "match": "contains"}, False),
         ("It is \N{MINUS SIGN}5.", {"expected": -5, "match": "contains"}, True),
         *[
             (said, {"expected": 5, "match": "contains"}, True)
-            for said in ("- 5", "3-5", "3%-5%", "So...5.", "$5", "共5个")
+            for said in ("- 5", "3-5", "3%-5%", "3€-5€", "So...5.", "$5", "共5个")
         ],
         ("Blåbær", {"expected": "blå", "match": "contains"}, False),
         ("Tromsø", {"expected": "Troms", "match": "contains"}, False),
