@@ -8,6 +8,7 @@ import pytest
 from pydantic import Field
 
 from perdure import Agent, Limits, RunFailed, Runtime, Tool
+from perdure.models import TextTools
 from perdure.testing import Clock
 from tests.agent.support import of_type, outcomes, until
 from tests.provider import Provider, calls, chunk, dies, fails, hangs, stream
@@ -126,7 +127,8 @@ def test_run_sync_outlives_closed_loops_and_takes_history():
 
 
 @pytest.mark.parametrize("kind", [Decimal, Decimal | None, Annotated[Decimal, Field(gt=0, decimal_places=18)]])
-async def test_a_decimal_keeps_its_digits_and_other_tools_get_floats(kind):
+@pytest.mark.parametrize("as_text", [False, True])
+async def test_a_decimal_keeps_its_digits_and_other_tools_get_floats(kind, as_text):
     got = {}
 
     def send(amount: kind, rate: float):
@@ -136,6 +138,7 @@ async def test_a_decimal_keeps_its_digits_and_other_tools_get_floats(kind):
         got["plot"] = amount, rate
 
     text = '{"amount": 1.234567890123456789, "rate": 0.33333333333333333333333}'
-    async with Provider(calls(send=text, plot=text), "Done.") as provider:
-        await Agent(model=provider.model(), tools=[send, plot]).run("Go")
+    written = f"Action: send\nAction Input: {text}\nAction: plot\nAction Input: {text}"
+    async with Provider(written if as_text else calls(send=text, plot=text), "Done.") as provider:
+        await Agent(model=TextTools(provider.model()) if as_text else provider.model(), tools=[send, plot]).run("Go")
     assert got == {"send": (Decimal("1.234567890123456789"), 1 / 3), "plot": (1.234567890123456789, 1 / 3)}

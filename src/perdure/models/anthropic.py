@@ -19,7 +19,7 @@ from perdure.models.encoding import (
 )
 from perdure.models.failures import failure
 from perdure.models.schema import asking_for, closed, is_recursive, object_root, subschemas
-from perdure.models.wire import Reader, Wire
+from perdure.models.wire import Reader, Wire, read_call
 
 _CACHED = {"cache_control": {"type": "ephemeral"}}
 _IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
@@ -211,7 +211,7 @@ class _Reader(Reader):
                 parts.append(Thinking(text, _only(block, "signature")))
             elif kind == "tool_use":
                 native = _only(block, "caller") if block.get("caller") != {"type": "direct"} else None
-                parts.append(self.call(block["name"], text or block.get("input"), block.get("id"), native))
+                parts.append(read_call(self.tools, block["name"], text or block.get("input"), block.get("id"), native))
             elif self.stop == "length" and kind.endswith("tool_use") and index == max(self._blocks):
                 continue  # It will never get its result, and could not be sent back without one.
             else:

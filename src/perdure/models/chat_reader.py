@@ -9,7 +9,7 @@ from perdure.core.messages import Native, Part, Text, Thinking
 from perdure.core.model import OnDelta, Stop
 from perdure.core.usage import Usage
 from perdure.models.failures import failure
-from perdure.models.wire import Reader
+from perdure.models.wire import Reader, read_call
 
 _STOPS: dict[str, Stop] = {
     "length": "length",
@@ -120,7 +120,7 @@ class ChatReader(Reader):
         for call in self._calls:
             if not call.name:
                 raise ModelError("The model wrote a tool call with no name", code="bad_reply")
-            parts.append(self.call(call.name, "".join(call.arguments), call.id, call.native))
+            parts.append(read_call(self.tools, call.name, "".join(call.arguments), call.id, call.native))
         return parts
 
     def usage(self) -> Usage | None:

@@ -20,7 +20,7 @@ from perdure.models.encoding import (
 from perdure.models.failures import failure
 from perdure.models.schema import asking_for, object_root, openai_strict
 from perdure.models.services import is_openai_model
-from perdure.models.wire import Reader, Wire
+from perdure.models.wire import Reader, Wire, read_call
 
 
 class OpenAIResponses(Wire):
@@ -185,7 +185,7 @@ class _Reader(Reader):
                 text = "".join(block.get("text") or block.get("refusal") or "" for block in item["content"])
                 parts.append(Text(text, kept))
             elif kind == "function_call":
-                parts.append(self.call(item["name"], item.get("arguments"), item.get("call_id"), kept))
+                parts.append(read_call(self.tools, item["name"], item.get("arguments"), item.get("call_id"), kept))
             elif kind == "reasoning":
                 text = "\n\n".join(block["text"] for block in item.get("content") or item.get("summary") or ())
                 # A bare id is of no use to a server that stored nothing.

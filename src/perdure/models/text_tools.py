@@ -5,16 +5,18 @@ The journal holds ordinary calls and results, so a conversation can move to or f
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from perdure.core.errors import ModelError
 from perdure.core.jsontext import dumps
 from perdure.core.messages import Message, Part, Text, Thinking, ToolCall, wire_name
-from perdure.core.model import DeltaType, ModelRequest, OnDelta, Reply
+from perdure.core.model import DeltaType, ModelRequest, OnDelta, Reply, ToolSpec
 from perdure.models.encoding import result_text, unfenced
 from perdure.models.prices import BilledError
 from perdure.models.resilience import Wrapper
 from perdure.models.schema import asking_for
+from perdure.models.wire import read_call
 
 _PROTOCOL = """You have these tools:
 
@@ -69,7 +71,7 @@ class TextTools(Wrapper):
         )
         if reply.stop == "refused":
             return reply
-        thought, calls, answer = _parse(reply.message.text)
+        thought, calls, answer = _parse(reply.message.text, request.tools)
         if not (calls or answer) and reply.stop == "end":
             error = ModelError(f"{self.name} wrote neither an action nor a final answer.", code="bad_reply")
             raise BilledError(error, reply.usage)
@@ -122,7 +124,7 @@ def _answer_label(text: str) -> re.Match[str] | None:
     return label if label and not _ACTION.search(text, 0, label.start()) else None
 
 
-def _parse(text: str) -> tuple[str, list[ToolCall], str]:
+def _parse(text: str, tools: Sequence[ToolSpec] = ()) -> tuple[str, list[ToolCall], str]:
     if label := _answer_label(text):
         return _THOUGHT.sub("", text[: label.start()]).strip(), [], text[label.end() :].strip()
     thought, *actions = _ACTION.split(text)
@@ -137,7 +139,7 @@ def _parse(text: str) -> tuple[str, list[ToolCall], str]:
             arguments = arguments[: json.JSONDecoder().raw_decode(arguments)[1]]
         except (ValueError, RecursionError):
             arguments = arguments[:1000]  # Parsing it again below tells the model what is wrong.
-        calls.append(ToolCall.parse(name.strip().partition("\n")[0].strip("`*\"'() ") or "_", arguments))
+        calls.append(read_call(tools, name.strip().partition("\n")[0].strip("`*\"'() ") or "_", arguments))
         if invented:
             break
     return _THOUGHT.sub("", thought).strip(), calls, ""

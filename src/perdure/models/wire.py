@@ -44,6 +44,18 @@ _REPLY_LIMITS = (
 )
 
 
+def read_call(
+    tools: Sequence[ToolSpec], name: str, arguments: Any, id: str | None = None, native: dict[str, Any] | None = None
+) -> ToolCall:
+    """A tool that takes decimals gets, as text, any number that a float would round."""
+    call = ToolCall.parse(name, arguments, id, native)
+    if isinstance(arguments, str) and not call.problem and LONG_NUMBER.search(arguments):
+        schemas = (dumps(tool.parameters) for tool in tools if wire_name(tool.name) == wire_name(name))
+        if any(map(_DECIMAL.search, schemas)):
+            return ToolCall.parse(name, loads_exactly(arguments), id, native)
+    return call
+
+
 class Reader(ABC):
     """Builds one reply from a provider's events."""
 
@@ -68,15 +80,6 @@ class Reader(ABC):
             raise TypeError(f"the text is a {type(text).__name__}")
         pieces.append(text)
         self.on_delta(kind, text)
-
-    def call(self, name: str, arguments: Any, id: str | None, native: dict[str, Any] | None) -> ToolCall:
-        """A tool that takes decimals gets, as text, any number that a float would round."""
-        call = ToolCall.parse(name, arguments, id, native)
-        if isinstance(arguments, str) and not call.problem and LONG_NUMBER.search(arguments):
-            schemas = (dumps(tool.parameters) for tool in self.tools if wire_name(tool.name) == wire_name(name))
-            if any(map(_DECIMAL.search, schemas)):
-                return ToolCall.parse(name, loads_exactly(arguments), id, native)
-        return call
 
     @abstractmethod
     def event(self, event: Any) -> None: ...
