@@ -47,6 +47,24 @@ async def runtime(database):
         yield runtime
 
 
+@pytest.mark.parametrize("name", ["runs.db?timeout=5", "file:runs.db?mode=ro&uri=true", ":memory:?cache=shared"])
+async def test_options_in_a_sqlite_url_do_not_make_a_new_database(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match="takes no options"):
+        async with Runtime([echo], database=f"sqlite:///{name}"):
+            pass
+    assert not list(tmp_path.iterdir())
+
+
+async def test_a_database_whose_name_looks_like_options_opens(tmp_path):
+    async with Runtime([echo], database=f"sqlite:///{tmp_path}/what?.db") as runtime:
+        await (run := await runtime.submit(echo, "kept")).result()
+    for file in list(tmp_path.iterdir()):
+        file.rename(tmp_path / file.name.replace("what?.db", "runs.db?timeout=5"))
+    async with Runtime([echo], database=f"sqlite:///{tmp_path}/runs.db?timeout=5") as runtime:
+        assert (await (await runtime.get(run.id)).result()).output == "kept"
+
+
 def nested(depth):
     return [nested(depth - 1)] if depth else 0
 

@@ -7,7 +7,6 @@ import sqlite3
 import sys
 from collections.abc import Callable, Iterator
 from importlib import metadata
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import click
@@ -20,6 +19,7 @@ from perdure.core.failures import describe, mask_secrets
 from perdure.discovery import tables_of, top_level
 from perdure.store import tables
 from perdure.store.claims import OWN_QUEUE
+from perdure.store.database import sqlite_file
 from perdure.store.schema import FORMAT
 
 _MARKS = {"ok": ("✓", "green"), "warning": ("!", "yellow"), "problem": ("✗", "red")}
@@ -88,8 +88,7 @@ def _python() -> Iterator[Finding]:
 
 def _database(app: str | None, database: str | None) -> Iterator[Finding]:
     url = database_of(app, database)
-    path = Path(url.removeprefix("sqlite:///")).expanduser().absolute()
-    if url.startswith("sqlite:///") and not os.path.exists(path):
+    if (path := sqlite_file(url)) and not os.path.exists(path):
         folder = next(parent for parent in path.parents if os.path.exists(parent))
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise UsageError(f"{url} cannot be created in {folder}. Set PERDURE_DATABASE_URL to another path.")

@@ -7,6 +7,7 @@ transaction, so the cost of durability is paid once for all of them. In memory, 
 import asyncio
 import os
 import queue
+import re
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -58,6 +59,15 @@ def is_postgres(url: str) -> bool:
     return url.startswith(("postgresql://", "postgres://"))
 
 
+def sqlite_file(url: str) -> Path | None:
+    """The file that a URL names. Options, as other libraries take after a `?`, must not name a new, empty one."""
+    name = url.removeprefix("sqlite:///")
+    if name in (url, "", ":memory:"):
+        return None
+    path = Path(os.path.expanduser(name)).absolute()
+    return None if re.search(r"\?\w+=", name) and not os.path.exists(path) else path
+
+
 def connect(url: str, lease_seconds: float) -> Database:
     if url == "memory:":
         return MemoryDatabase()
@@ -66,12 +76,11 @@ def connect(url: str, lease_seconds: float) -> Database:
         from perdure.store.shortcut import Shortcut
 
         return ThreadedDatabase(partial(Postgres, url, lease_seconds), Shortcut(url, lease_seconds))
-    if url.startswith("sqlite:///") and url.removeprefix("sqlite:///") not in ("", ":memory:"):
-        path = Path(url.removeprefix("sqlite:///")).expanduser().absolute()
+    if path := sqlite_file(url):
         return ThreadedDatabase(partial(SQLite, path))
     raise UsageError(
         "The database URL must be 'postgresql://user:password@host/name', 'sqlite:///relative/path.db', "
-        "'sqlite:////absolute/path.db' or 'memory:'."
+        "'sqlite:////absolute/path.db' or 'memory:'. A SQLite URL takes no options after a '?'."
     )
 
 

@@ -12,7 +12,7 @@ from perdure.core.secret_paths import SECRETS as SECRETS
 from perdure.core.secret_paths import Secrets as Secrets
 from perdure.core.secret_paths import glob_regex as glob_regex
 from perdure.store import sqlite
-from perdure.store.database import database_url
+from perdure.store.database import database_url, sqlite_file
 
 Root = str | os.PathLike[str] | Callable[[Context], str | os.PathLike[str]]
 """A folder, or a function that gives each run's own."""
@@ -37,8 +37,8 @@ def globs_in(roots: Mapping[str, object], deny: Iterable[str | os.PathLike[str]]
 def own_databases() -> set[str]:
     """The real paths of Perdure's and Django's SQLite databases, with their journals."""
     names: list[object] = [*sqlite.opened]
-    if (url := database_url()).startswith("sqlite:///"):
-        names.append(url.removeprefix("sqlite:///"))
+    if default := sqlite_file(database_url()):
+        names.append(default)
     if (django := sys.modules.get("django.conf")) and django.settings.configured:
         names += [db.get("NAME") for db in django.settings.DATABASES.values() if "lite" in db.get("ENGINE", "")]
     paths = {os.path.realpath(os.path.expanduser(str(name))) for name in names}
