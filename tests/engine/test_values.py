@@ -1,17 +1,23 @@
 """A value that passes through the journal is the same afterwards, or is refused."""
 
+import re
+from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
+from http import HTTPMethod, HTTPStatus
 from typing import Any, Generic, TypeVar
 
 import pytest
 from pydantic import BaseModel, Field, field_serializer, field_validator
 from typing_extensions import TypedDict
 
-from perdure import Context, RunFailed, Runtime, UsageError, workflow
+from perdure import Agent, Context, RunFailed, Runtime, UsageError, workflow
+from perdure.core.jsontext import plain
+from perdure.core.messages import ToolCall
 from perdure.engine.journal import warn_once
-from tests.world import output
+from perdure.testing import ScriptedModel
+from tests.world import asked, output
 
 T = TypeVar("T")
 
@@ -143,12 +149,74 @@ async def test_what_an_annotation_or_a_serializer_asks_for_is_no_change(kind, va
             assert await run.status() == "completed"
 
 
-async def test_state_that_is_not_json_and_a_shared_key_are_pointed_out(caplog):
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ({7: "1.10"}, "ctx.state['paid'] has a key of type int"),
+        ([1, {"sum": Decimal("1.10")}], "ctx.state['paid'][1]['sum'] is of type Decimal"),
+        (datetime(2030, 1, 2, tzinfo=UTC), "is of type datetime"),
+        ([("a", 1)], "ctx.state['paid'][0] is of type tuple"),
+        ({"a"}, "is of type set"),
+        (Fee(), "is of type Fee"),
+        (float("nan"), "is nan"),
+    ],
+)
+async def test_state_that_would_come_back_changed_is_refused_before_the_next_step(value, cause):
+    done = []
+
+    @workflow
+    async def pays(ctx: Context) -> None:
+        ctx.state["paid"] = value
+        await ctx.step("pay", done.append, 1)
+
+    def note(ctx: Context) -> None:
+        ctx.state["paid"] = value
+
+    agent = Agent("notes", model=ScriptedModel(ToolCall("note"), "Done."), tools=[note])
+    async with Runtime([pays, agent], database="memory:") as runtime:
+        for program, input in (pays, None), (agent, "Go"):
+            with pytest.raises(RunFailed, match=re.escape(cause)) as failure:
+                await output(await runtime.submit(program, input))
+            assert failure.value.code == "altered"
+    assert not done
+
+
+async def test_state_of_other_types_that_come_back_equal_is_kept():
+    kept = {"counts": Counter("aab"), "status": HTTPStatus.OK, "method": HTTPMethod.GET, "rest": [1.5, None, True]}
+
+    @workflow
+    async def keeps(ctx: Context) -> bool:
+        await ctx.step("keep", lambda: ctx.state.update(kept))
+        await ctx.ask("Go on?")
+        return ctx.state == kept
+
+    async with Runtime([keeps], database="memory:") as runtime:
+        run = await runtime.submit(keeps)
+        await run.answer((await asked(run)).id, "yes")
+        assert await output(run) is True
+
+
+async def test_state_that_a_thread_changes_as_it_is_saved_is_not_refused(monkeypatch):
+    def then_changed(value, *what):
+        copy = plain(value, *what)
+        value["seen"].append(len(value["seen"]))
+        return copy
+
+    @workflow
+    async def sees(ctx: Context) -> int:
+        ctx.state["seen"] = []
+        return await ctx.step("count", lambda: len(ctx.state["seen"]))
+
+    monkeypatch.setattr("perdure.engine.state.plain", then_changed)
+    async with Runtime([sees], database="memory:") as runtime:
+        assert await output(await runtime.submit(sees)) == 1
+
+
+async def test_a_key_that_steps_share_is_pointed_out(caplog):
     keys = []
 
     @workflow
     async def pays(ctx: Context, careless: bool) -> None:
-        ctx.state["paid"] = {7: "1.10"} if careless else {"7": "1.10"}
         await ctx.step("note", len, ctx.run_id)
         for _ in range(2):
             own = (lambda: keys.append(ctx.idempotency_key),)
@@ -159,5 +227,5 @@ async def test_state_that_is_not_json_and_a_shared_key_are_pointed_out(caplog):
         await output(await runtime.submit(pays, False))
         assert len(set(keys)) == 2 and not caplog.messages
         await output(await runtime.submit(pays, True))
-    state, key = caplog.messages
-    assert "ctx.state['paid']" in state and "all its steps share" in key
+    (warning,) = caplog.messages
+    assert "all its steps share" in warning

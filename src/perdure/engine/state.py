@@ -1,13 +1,13 @@
 """`ctx.state`: a dict whose changes are journalled with the tool or step that made them."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from perdure.core.errors import UsageError
 from perdure.core.events import Event
 from perdure.core.jsontext import plain
-from perdure.engine.journal import warn_once
 
 
 class State:
@@ -33,14 +33,17 @@ class State:
     def save(self, **about: str) -> None:
         if not (self.values or self._saved) or not self.record:
             return
-        now, saved = plain(self.values.copy(), "state"), self._saved
+        values, saved = self.values.copy(), self._saved
+        now = plain(values, "state")
+        # They also differ if a tool's thread is changing them, which is no fault.
+        if now != values and (stray := next(_not_json(values, "ctx.state"), None)):
+            raise UsageError(
+                f"{stray}, which would come back changed after a wait or a crash. Store only JSON: text for a date, "
+                'a Decimal or a key, a list for a tuple or a set, and model_dump(mode="json") for a model.',
+                code="altered",
+            )
         changed = {key: value for key, value in now.items() if key not in saved or saved[key] != value}
         unset = [key for key in saved if key not in now]
-        for key, value in changed.items():
-            if self.values.get(key) != value:
-                warn_once(
-                    f"ctx.state[{key!r}] is not plain JSON, so it is read back otherwise after a wait or a crash."
-                )
         if changed or unset:
             self.record("state.changed", {"set": changed, "unset": unset, **about})
             self._saved = now
@@ -49,6 +52,21 @@ class State:
         """After a failure, which may be that the state is not JSON."""
         with suppress(UsageError):
             self.save(**about)
+
+
+def _not_json(value: Any, path: str) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, item in list(value.items()):
+            if not isinstance(key, str):
+                yield f"{path} has a key of type {type(key).__name__}"
+            yield from _not_json(item, f"{path}[{key!r}]")
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _not_json(item, f"{path}[{index}]")
+    elif not isinstance(value, str | int | float | None):
+        yield f"{path} is of type {type(value).__name__}"
+    elif isinstance(value, float) and not math.isfinite(value):
+        yield f"{path} is {value}"
 
 
 def _into(old: Any, new: Any) -> Any:
