@@ -47,7 +47,16 @@ async def runtime(database):
         yield runtime
 
 
-@pytest.mark.parametrize("name", ["runs.db?timeout=5", "file:runs.db?mode=ro&uri=true", ":memory:?cache=shared"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "runs.db?timeout=5",
+        "runs.db?nolock",
+        "runs.db?vfs=a/b",
+        "file:runs.db?mode=ro&uri=true",
+        ":memory:?cache=shared",
+    ],
+)
 async def test_options_in_a_sqlite_url_do_not_make_a_new_database(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UsageError, match="takes no options"):
@@ -57,10 +66,11 @@ async def test_options_in_a_sqlite_url_do_not_make_a_new_database(name, tmp_path
 
 
 async def test_a_database_whose_name_looks_like_options_opens(tmp_path):
-    async with Runtime([echo], database=f"sqlite:///{tmp_path}/what?.db") as runtime:
+    (tmp_path := tmp_path / "why?x=1").mkdir()
+    async with Runtime([echo], database=f"sqlite:///{tmp_path}/runs.db") as runtime:
         await (run := await runtime.submit(echo, "kept")).result()
     for file in list(tmp_path.iterdir()):
-        file.rename(tmp_path / file.name.replace("what?.db", "runs.db?timeout=5"))
+        file.rename(tmp_path / file.name.replace("runs.db", "runs.db?timeout=5"))
     async with Runtime([echo], database=f"sqlite:///{tmp_path}/runs.db?timeout=5") as runtime:
         assert (await (await runtime.get(run.id)).result()).output == "kept"
 

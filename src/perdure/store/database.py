@@ -7,7 +7,6 @@ transaction, so the cost of durability is paid once for all of them. In memory, 
 import asyncio
 import os
 import queue
-import re
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -65,7 +64,8 @@ def sqlite_file(url: str) -> Path | None:
     if name in (url, "", ":memory:"):
         return None
     path = Path(os.path.expanduser(name)).absolute()
-    return None if re.search(r"\?\w+=", name) and not os.path.exists(path) else path
+    asking = [each for each in (path, *path.parents) if "?" in each.name]
+    return path if all(map(os.path.exists, asking)) else None
 
 
 def connect(url: str, lease_seconds: float) -> Database:
