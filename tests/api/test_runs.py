@@ -1,10 +1,13 @@
 from contextlib import asynccontextmanager
+from decimal import Decimal
+from functools import partial
 
 import pytest
 
-from perdure import Runtime, StoreError
+from perdure import Agent, Context, Runtime, StoreError, tool, workflow
 from perdure.hooks import RedactPII
 from perdure.store import rows
+from perdure.testing import ScriptedModel, call
 from tests.api.shop import PROGRAMS, agent
 from tests.api.site import events, refusal, up_to
 from tests.serving import until
@@ -285,6 +288,34 @@ def test_bad_requests_get_problem_documents(site):
         (site.ada.post("/files", content=b""), (422, "bad_file")),
     ]:
         assert refusal(response) == expected, response.request.url
+
+
+def test_a_decimal_in_an_input_or_an_edit_keeps_its_digits(open_site):
+    @tool(approval=True)
+    def pay(amount: Decimal, rate: float) -> str:
+        return f"{amount} {rate}"
+
+    @workflow
+    async def typed(ctx: Context, amount: Decimal, rate: float) -> str:
+        return pay(amount, rate)
+
+    @workflow
+    async def untyped(ctx: Context, amount, rate):
+        return pay(amount, rate)
+
+    def reply(request):
+        return request.messages[-1].results[0].text if request.messages[1:] else call(pay, amount=1, rate=1)
+
+    operator = open_site([typed, untyped, Agent("payer", model=ScriptedModel(respond=reply), tools=[pay])]).operator
+    post = partial(operator.post, headers={"content-type": "application/json"})
+    amount = "1.234567890123456789"
+    given = f'{{"amount": {amount}, "rate": 0.{"3" * 20}}}'
+    for name, got in ("typed", amount), ("untyped", float(amount)):
+        run = post("/runs", content=f'{{"agent": "{name}", "input": {given}}}').json()["id"]
+        assert operator.finish(run)["output"] == f"{got} {1 / 3}"
+    (pending,) = operator.pending(run := operator.start("Pay", "payer"))
+    post(f"/runs/{run}/approvals/{pending['id']}", content=f'{{"approve": true, "arguments": {given}}}')
+    assert f"{amount} {1 / 3}" in operator.finish(run)["output"]
 
 
 def test_half_a_surrogate_pair_is_replaced(site):

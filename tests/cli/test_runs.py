@@ -14,6 +14,38 @@ def test_a_waiting_run_is_finished_by_the_command_it_names(perdure):
     assert perdure.ledger == ["refund 8"]
 
 
+PAYING = """
+from decimal import Decimal
+from perdure import Agent, Context, tool, workflow
+
+@tool(approval=True)
+def pay(amount: Decimal) -> None:
+    with open("paid.txt", "w") as file:
+        print("Paid", amount, file=file)
+
+payer = Agent("payer", tools=[pay])
+
+@workflow
+async def listed(ctx: Context, amount: Decimal, rate: float) -> str:
+    return f"{amount} {rate}"
+"""
+
+
+def test_a_decimal_that_is_typed_keeps_its_digits(perdure):
+    (perdure.folder / "paying.py").write_text(PAYING)
+    app, amount = ("--app", "paying.py"), "12345678901234567890.12"
+    out, _ = perdure("run", *app, "--agent", "listed", f'{{"amount": {amount}, "rate": 0.{"3" * 20}}}')
+    assert out == f"{amount} {1 / 3}\n"
+    perdure.provider.add(calls(pay={"amount": 1}), "Paid.")
+    perdure("run", *app, "--agent", "payer", "Pay", code=3)
+    perdure("runs", "approve", "last", *app, "--arguments", f'{{"amount": {amount}}}')
+    assert (perdure.folder / "paid.txt").read_text() == f"Paid {amount}\n"
+
+
+def test_an_empty_list_names_the_file_that_was_read(perdure):
+    assert "mistyped.db." in perdure("runs", "list", "--database", "sqlite:///mistyped.db")[1]
+
+
 def test_a_run_that_nobody_can_execute_is_pointed_out(perdure):
     waiting = perdure.json("run", "--app", "flows.py", "--agent", "double", '{"n": 5}', code=3)
     assert waiting["pending"][0]["question"] == "Times what?"

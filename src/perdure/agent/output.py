@@ -15,7 +15,7 @@ from perdure.core.events import Event
 from perdure.core.jsontext import dumps, loads, loads_exactly, plain
 from perdure.core.messages import wire_name
 from perdure.core.model import OutputSpec
-from perdure.engine.signature import explain, validate
+from perdure.engine.signature import explain, has_decimal, validate
 
 _FENCE = re.compile(r"```(?:json)?\s*(.*?)(?:```|\Z)", re.DOTALL | re.IGNORECASE)
 _WRAPPER = "value"
@@ -52,7 +52,7 @@ class Output:
         # Formats are for new answers only, so that whatever was stored can be read.
         has_formats = isinstance(kind, dict) and '"format"' in dumps(schema)
         self._formats = checker(schema, "The output's schema", "answer", formats=True) if has_formats else None
-        self._loads = loads_exactly if "'type': 'decimal'" in repr(self._adapter.core_schema) else loads
+        self._loads = loads_exactly if has_decimal(self._adapter) else loads
         self._wrapped = "properties" not in schema
         if self._wrapped:  # providers take only an object with named fields at the root
             inner = {key: value for key, value in schema.items() if key != "$defs"}

@@ -132,7 +132,7 @@ class Api:
         if route.body:
             most, declared = self.settings.body_bytes, call.request.declared_bytes
             with self.streams.holding(call.caller, most if declared is None else min(declared, most)):
-                raw = await call.request.read(most, self.settings.body_seconds)
+                raw = call.raw_body = await call.request.read(most, self.settings.body_seconds)
             values["body"] = validated(route.body, parse_json(raw) if raw else {}, "body")
         if route.who != "public":
             await self.runtime.refresh()

@@ -44,6 +44,7 @@ class Call:
     request: Request
     caller: Identity | None
     """None only on a public route."""
+    raw_body: bytes = b""
 
     @property
     def identity(self) -> Identity:

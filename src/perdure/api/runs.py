@@ -13,7 +13,7 @@ from perdure.api.http import Problem, Response
 from perdure.api.routing import Body, Name, Page, Paged, Seq, Whose, page, route
 from perdure.core.events import Event, Status
 from perdure.core.ids import check_name, new_id
-from perdure.core.jsontext import digest
+from perdure.core.jsontext import digest, loads_exactly
 from perdure.engine.run import Pending, Run, RunInfo
 from perdure.store import owned, reads, requests, rows
 from perdure.store.owned import Owner
@@ -140,6 +140,8 @@ async def create_run(call: Call, body: NewRun) -> Response:
     _check_stream(call)
     options = body.model_dump(include={"user", "tenant", "on_busy", "model", "timeout", "metadata"})
     options |= {"conversation": conversation, "idempotency_key": key}
+    if getattr(call.runtime.programs.get(body.agent), "takes_decimals", False):
+        body.input = loads_exactly(call.raw_body).get("input")
     run = await call.start(body.agent, body.input, body.files, **options)
     return accepted(call, run)
 
@@ -291,7 +293,7 @@ class Decided(TypedDict):
 @route("POST", "/runs/{id}/approvals/{call_id}", returns=Decided)
 async def decide_approval(call: Call, id: str, call_id: str, body: Decision) -> Any:
     """Approve or deny a call. The first decision wins: the same again does nothing, and another is a 409."""
-    edit = {"arguments": body.arguments} if body.approve else {}
+    edit = {"arguments": loads_exactly(call.raw_body).get("arguments")} if body.approve else {}
     await call.decide(id, "approve" if body.approve else "deny", call_id, reason=body.reason, **edit)
     return {"id": call_id, "run": id}
 

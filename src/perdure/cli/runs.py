@@ -22,7 +22,9 @@ from perdure.cli.terminal import ask, can_ask, count, local_time, money, note, s
 from perdure.cli.view import View
 from perdure.core.events import ENDED, Status
 from perdure.core.ids import check_name
+from perdure.core.jsontext import loads_exactly
 from perdure.store import erasure
+from perdure.store.database import database_url, sqlite_file
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 run_argument = click.argument("run")
@@ -115,7 +117,8 @@ def list_(door: Door, **filters: Any) -> None:
     if door.as_json:
         write_json([info_json(info) for info in found])
     elif not found:
-        note("No runs.")
+        file = None if door.client else sqlite_file(database_url(door.runtime.database))
+        note(f"No runs in {file}." if file else "No runs.")  # its path may be mistyped, or relative to another folder
     else:
         rows = [
             (i.id, i.program, i.status, local_time(i.created_at)[5:-3], f"{sum(i.usage[:2]):,}", _cost(i.usage.cost))
@@ -173,7 +176,8 @@ def watch(door: Door, run: Run) -> None:
 @click.option("--reason")
 def approve(door: Door, run: Run, call: str | None, arguments: str | None, reason: str | None) -> None:
     """Let a tool call run. CALL is needed if several wait."""
-    pending, edited = _request(door, run, "approval", call), _json(arguments, "--arguments") if arguments else None
+    pending = _request(door, run, "approval", call)
+    edited = _json(arguments, "--arguments", loads_exactly) if arguments else None
     door.sync(run.approve(pending.id, arguments=edited, reason=reason, by=door.operator))
     _carry_on(door, run, f"Approved {pending.name}.")
 
@@ -334,8 +338,8 @@ def _erase(door: Door, what: str, yes: bool, erase: Callable[[], Coroutine[Any, 
     door.report({"erased": number}, f"Erased {count(number, 'run')}.")
 
 
-def _json(text: str | bytes, source: str) -> Any:
+def _json(text: str | bytes, source: str, read: Callable[[str | bytes], Any] = json.loads) -> Any:
     try:
-        return json.loads(text)
+        return read(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{source} is not JSON: {error}.") from None

@@ -15,6 +15,7 @@ from perdure.cli.follow import UNFINISHED, follow
 from perdure.cli.terminal import ask, note
 from perdure.core.events import ENDED
 from perdure.core.ids import new_id
+from perdure.core.jsontext import loads_exactly
 
 _options = options(
     agent_option,
@@ -70,7 +71,7 @@ def run(
                 raise click.UsageError("Give a PROMPT, or - to read it from standard input.")
         elif prompt.lstrip().startswith(("{", "[")):
             with suppress(ValueError):
-                input = json.loads(prompt)
+                input = loads_exactly(prompt) if getattr(program, "takes_decimals", False) else json.loads(prompt)
         submit["model"] = door.prepare_model(program.name, submit["model"])
         sys.exit(follow(door, door.runtime.submit_sync(program, input, on_busy="reject", **submit), owned=True))
 

@@ -32,10 +32,10 @@ def loads(text: str | bytes) -> Any:
             raise ValueError("the JSON is nested too deeply") from None
 
 
-def loads_exactly(text: str) -> Any:
+def loads_exactly(text: str | bytes) -> Any:
     """`loads`, for amounts that may be decimals. A number with more digits than a float holds stays text."""
-    value = loads(text)
-    return _scrub(json.loads(text, parse_float=_number, parse_constant=str)) if LONG_NUMBER.search(text) else value
+    value, long = loads(text), LONG_NUMBER.search(text if isinstance(text, str) else text.decode("latin-1"))
+    return _scrub(json.loads(text, parse_float=_number, parse_constant=str)) if long else value
 
 
 def _number(text: str) -> float | str:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import Context as Variables
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from types import CodeType
 from typing import TYPE_CHECKING, Any, Protocol, overload
 
@@ -17,7 +17,7 @@ from perdure.core.ids import check_name
 from perdure.core.jsontext import dumps, faithful, plain
 from perdure.core.limits import Limits
 from perdure.core.messages import content_to_json
-from perdure.engine.signature import check_result, explain, signature_of, validate
+from perdure.engine.signature import check_result, explain, has_decimal, signature_of, validate
 from perdure.engine.survival import alteration, altered
 
 if TYPE_CHECKING:
@@ -143,6 +143,10 @@ class Workflow:
             return first
         known = known or ctx.attempt.record("step.completed", {"key": "input", "name": "input", "result": plain(first)})
         return validate(self.signature.arguments, known.data["result"])  # type: ignore[no-any-return]
+
+    @cached_property
+    def takes_decimals(self) -> bool:
+        return has_decimal(self.signature.arguments)
 
     def check_input(self, input: Any) -> None:
         self._arguments(input)

@@ -46,6 +46,11 @@ def validate(adapter: TypeAdapter[Any], value: Any) -> Any:
     return adapter.validate_json(dumps(value))
 
 
+def has_decimal(adapter: TypeAdapter[Any]) -> bool:
+    """Whether JSON text for it must be read with `loads_exactly`."""
+    return "'type': 'decimal'" in repr(adapter.core_schema)
+
+
 def check_result(returns: TypeAdapter[Any] | None, returned: Any, result: Any, whose: str) -> str | None:
     """Says how what was `returned` would be altered, if it is read from its JSON `result`."""
     try:

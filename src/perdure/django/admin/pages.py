@@ -22,7 +22,7 @@ from perdure.core import content
 from perdure.core.audience import CLOSED, Identity
 from perdure.core.errors import Conflict, NotFound, UsageError
 from perdure.core.events import Event, Status
-from perdure.core.jsontext import digest, loads
+from perdure.core.jsontext import digest, loads_exactly
 from perdure.django import calling, conf, get_run, users
 from perdure.django.admin import lists
 from perdure.django.database import perform, read
@@ -303,7 +303,7 @@ def _answer(request: Event, text: str) -> Any:
 def _edit(request: Event, text: str) -> dict[str, Any] | None:
     """None if the arguments were left as they were."""
     try:
-        arguments = loads(text) if text else request.data["arguments"]
+        arguments = loads_exactly(text) if text else request.data["arguments"]
     except ValueError as error:
         raise UsageError(f"Nothing was approved, because the arguments are not JSON: {error}.") from None
     if not isinstance(arguments, dict):
