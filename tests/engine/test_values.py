@@ -1,10 +1,13 @@
 """A value that passes through the journal is the same afterwards, or is refused."""
 
+import asyncio
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import partial
 from http import HTTPMethod, HTTPStatus
 from typing import Any, Generic, TypeVar
 
@@ -12,12 +15,12 @@ import pytest
 from pydantic import BaseModel, Field, field_serializer, field_validator
 from typing_extensions import TypedDict
 
-from perdure import Agent, Context, RunFailed, Runtime, UsageError, workflow
+from perdure import Agent, Context, RunFailed, Runtime, StepFailed, UsageError, tool, workflow
 from perdure.core.jsontext import plain
 from perdure.core.messages import ToolCall
 from perdure.engine.journal import warn_once
 from perdure.testing import ScriptedModel
-from tests.world import asked, output
+from tests.world import asked, data_of, output
 
 T = TypeVar("T")
 
@@ -179,6 +182,110 @@ async def test_state_that_would_come_back_changed_is_refused_before_the_next_ste
                 await output(await runtime.submit(program, input))
             assert failure.value.code == "altered"
     assert not done
+
+
+async def test_refused_state_neither_loses_nor_repeats_a_step():
+    done, amounts, noted = [], [Decimal("9.50")], asyncio.Event()
+
+    def pay(ctx):
+        done.append("pay")
+        ctx.state["paid"] = amounts[-1]
+        return "receipt"
+
+    async def mail():
+        await noted.wait()
+        done.append("mail")
+        return "sent"
+
+    @workflow
+    async def pays(ctx: Context) -> list[str]:
+        async def paying():
+            try:
+                return await ctx.step("pay", pay, ctx)
+            except StepFailed:
+                return await ctx.step("invoice", done.append, "invoice")
+            finally:
+                noted.set()
+
+        async def mailing():
+            return await ctx.step("mail", mail)
+
+        results = await ctx.gather(mailing(), paying())
+        await ctx.sleep(0.05)
+        return [*results, ctx.state["paid"]]
+
+    async with Runtime([pays], database="memory:") as runtime:
+        run = await runtime.submit(pays)
+        with pytest.raises(RunFailed, match="is of type Decimal"):
+            await output(run)
+        amounts.append("9.50")
+        assert await output(await run.retry()) == ["sent", "receipt", "9.50"]
+    assert done == ["pay", "mail"]
+
+
+async def test_refused_state_stops_an_agent_and_keeps_the_results_of_its_tools():
+    done = []
+
+    def book(ctx: Context) -> str:
+        ctx.state["day"] = datetime(2030, 1, 2, tzinfo=UTC)
+        done.append("book")
+        return "R1"
+
+    @tool(sequential=True)
+    def mail() -> str:
+        done.append("mail")
+        return "sent"
+
+    agent = Agent("books", model=ScriptedModel([ToolCall("book"), ToolCall("mail")], "Done."), tools=[book, mail])
+    async with Runtime([agent], database="memory:") as runtime:
+        run = await runtime.submit(agent, "Go")
+        with pytest.raises(RunFailed, match="is of type datetime"):
+            await output(run)
+        assert done == ["book"]
+        assert await output(retry := await run.retry()) == "Done."
+        assert [data["result"] for data in await data_of(retry, "tool.completed")] == ["R1", "sent"]
+    assert done == ["book", "mail"]
+
+
+@pytest.mark.parametrize("fault", ["result", "annotation", "state"])
+async def test_a_once_only_step_that_cannot_be_stored_is_not_repeated(fault):
+    done = []
+
+    def pay(ctx) -> int:
+        done.append("pay")
+        ctx.state["card"] = object() if fault == "state" else None
+        return {"result": object(), "annotation": "many"}.get(fault, 1)
+
+    @workflow
+    async def pays(ctx: Context) -> None:
+        for _ in range(3):
+            with suppress(StepFailed):
+                await ctx.step("pay", pay, ctx, once=True)
+                break
+
+    async with Runtime([pays], database="memory:") as runtime:
+        run = await runtime.submit(pays)
+        for _ in range(2):
+            with pytest.raises(RunFailed, match="Step 'pay' ran") as failure:
+                await output(run)
+            assert failure.value.code == "outcome_unknown"
+            run = await run.retry()
+    assert done == ["pay"]
+
+
+@pytest.mark.parametrize(("old", "new"), [(1, True), ([0], [False]), (1, 1.0), ({"a": 1, "b": 2}, {"b": 2, "a": 1})])
+async def test_a_change_of_state_that_python_finds_equal_is_stored(old, new):
+    @workflow
+    async def changes(ctx: Context) -> str:
+        for value in old, new:
+            await ctx.step("set", partial(ctx.state.update, value=value))
+        await ctx.ask("Go on?")
+        return repr(ctx.state["value"])
+
+    async with Runtime([changes], database="memory:") as runtime:
+        run = await runtime.submit(changes)
+        await run.answer((await asked(run)).id, "yes")
+        assert await output(run) == repr(new)
 
 
 async def test_state_of_other_types_that_come_back_equal_is_kept():

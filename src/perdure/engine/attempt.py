@@ -59,7 +59,7 @@ class Attempt:
         self.worker, self.run, self.scope, self.limits = worker, claim.run, scope, scope.limits
         self.journal = Journal(worker.db, claim, self._committed, self.hear)
         self.queued = claim.events[0].data
-        self.state = State(claim.events, self.record)
+        self.state = State(self)
         self.deps: Any = None
         self.occurrences: dict[str, int] = {}
         """How often each step's name has come up in each branch."""
@@ -78,6 +78,7 @@ class Attempt:
         """Branches that are not waiting."""
         self._in_flight = self._abandonable = 0
         self._stopping: str | None = None
+        self._refusal: Exception | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._signalled = self._listening = False
 
@@ -103,7 +104,7 @@ class Attempt:
         if self._deps_over:
             self._deps_over.set()
         # Without these cycles the journal is freed now, and not by a garbage collection that scans every run.
-        self._task = self._observers = self._timer = self._root.task = self.state.record = None
+        self._task = self._observers = self._timer = self._root.task = self.state.attempt = None
         del self._root
 
     def _died(self, task: asyncio.Task[None]) -> None:
@@ -314,7 +315,9 @@ class Attempt:
         for wait in waits:
             if wait.until is not None and wait.until <= now:
                 self._resolve(wait, None)
-        if self._stopping == "pause" and not self._in_flight:
+        if self._refusal and not self._in_flight:
+            self.fail(self._refusal)
+        elif self._stopping == "pause" and not self._in_flight:
             self._seal((None, None))
         elif self._stopping == "handover" and self._in_flight == self._abandonable:
             self.abandon()
@@ -353,6 +356,11 @@ class Attempt:
         if self._stopping != "handover":
             self._stopping = reason
         self._review_soon()
+
+    def refuse(self, error: Exception) -> None:
+        """Start nothing new, and fail the run once its work in flight is recorded. Its code cannot catch this."""
+        self._refusal = self._refusal or error
+        self.wind_down("refusal")
 
     def abandon(self) -> None:
         self._seal((lifecycle.HANDOVER, clock.now()))

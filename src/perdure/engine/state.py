@@ -1,21 +1,29 @@
 """`ctx.state`: a dict whose changes are journalled with the tool or step that made them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from perdure.core.errors import UsageError
-from perdure.core.events import Event
-from perdure.core.jsontext import plain
+from perdure.core.jsontext import dumps, plain
+
+if TYPE_CHECKING:
+    from perdure.engine.attempt import Attempt
+
+_REMEDY = (
+    "which would come back changed after a wait or a crash. Store only JSON: text for a date, a Decimal or a key, a "
+    'list for a tuple or a set, and model_dump(mode="json") for a model. Then a retry goes on from its JSON form.'
+)
 
 
 class State:
-    def __init__(self, events: Sequence[Event], record: Callable[[str, dict[str, Any]], object]) -> None:
+    def __init__(self, attempt: "Attempt") -> None:
         self.values: dict[str, Any] = {}
-        self.record: Callable[[str, dict[str, Any]], object] | None = record
-        self._events, self._replayable = events, len(events)
-        self._saved: dict[str, Any] = {}
+        self.attempt: Attempt | None = attempt
+        self._events, self._replayable = attempt.journal.events, len(attempt.journal.events)
+        self._saved: dict[str, str] = {}
+        """As JSON text, since to Python True equals 1, and the order of a dict does not count."""
         self._restored = 0
 
     def restore(self, through: int | None = None) -> None:
@@ -23,30 +31,28 @@ class State:
         through = min(through or self._replayable, self._replayable)
         for event in self._events[self._restored : through]:
             if event.type == "state.changed":
-                for target in self.values, self._saved:
-                    for key, value in plain(event.data["set"]).items():
-                        target[key] = _into(target.get(key), value)
-                    for key in event.data["unset"]:
-                        target.pop(key, None)
+                for key, value in plain(event.data["set"]).items():
+                    self._saved[key], self.values[key] = dumps(value), _into(self.values.get(key), value)
+                for key in event.data["unset"]:
+                    self.values.pop(key, None)
+                    self._saved.pop(key, None)
         self._restored = max(self._restored, through)
 
     def save(self, **about: str) -> None:
-        if not (self.values or self._saved) or not self.record:
+        if not (self.values or self._saved) or not self.attempt:
             return
-        values, saved = self.values.copy(), self._saved
+        values = self.values.copy()
         now = plain(values, "state")
+        written = {key: dumps(value) for key, value in now.items()}
+        changed = {key: now[key] for key, text in written.items() if self._saved.get(key) != text}
+        unset = [key for key in self._saved if key not in now]
+        if changed or unset:
+            self.attempt.record("state.changed", {"set": changed, "unset": unset, **about})
+            self._saved = written
         # They also differ if a tool's thread is changing them, which is no fault.
         if now != values and (stray := next(_not_json(values, "ctx.state"), None)):
-            raise UsageError(
-                f"{stray}, which would come back changed after a wait or a crash. Store only JSON: text for a date, "
-                'a Decimal or a key, a list for a tuple or a set, and model_dump(mode="json") for a model.',
-                code="altered",
-            )
-        changed = {key: value for key, value in now.items() if key not in saved or saved[key] != value}
-        unset = [key for key in saved if key not in now]
-        if changed or unset:
-            self.record("state.changed", {"set": changed, "unset": unset, **about})
-            self._saved = now
+            # Raising would fail the step or the tool that has just succeeded, and a retry would do it again.
+            self.attempt.refuse(UsageError(f"{stray}, {_REMEDY}", code="altered"))
 
     def save_if_possible(self, **about: str) -> None:
         """After a failure, which may be that the state is not JSON."""

@@ -25,6 +25,10 @@ E = TypeVar("E", bound=BaseException)
 T = TypeVar("T")
 
 
+class OutcomeLost(OutcomeUnknown):
+    """A `once=True` step returned what cannot be stored. The journal knows this failure by its name."""
+
+
 def blame(error: E, *keys: str) -> E:
     """Note which journalled failures an error stands for. If it fails the run, a retry does those again."""
     error.__dict__.setdefault("perdure_keys", []).extend(keys)
@@ -57,14 +61,25 @@ async def run_step(
 
         async def work() -> Any:
             returned = await invoke(taps.outside(attempt, key, function), *args, **kwargs)
-            result = faithful(returned, f"result of step {name!r}")
-            if how := check_result(returns, returned, result, f"step {name!r}"):
-                raise altered(f"result of step {name!r}", how)
+            try:
+                result = faithful(returned, f"result of step {name!r}")
+                if how := check_result(returns, returned, result, f"step {name!r}"):
+                    raise altered(f"result of step {name!r}", how)
+                if once:
+                    attempt.state.save()
+            except Exception as error:  # a validator may raise anything
+                if not once:
+                    raise
+                raise OutcomeLost(
+                    f"Step {name!r} ran, and a retry will not repeat it, but its outcome was not stored. {error}"
+                ) from error
             return result
 
         ended = await perform(attempt, {"key": key, "name": name}, work, arguments=arguments, once=once)
     if ended.type == "step.failed":
         failure = ended.data["error"]
+        if failure["type"] == OutcomeLost.__name__:  # it takes no blame, so a retry does not repeat it
+            raise OutcomeUnknown(failure["message"])
         code = None if failure["code"] == "error" else failure["code"]
         raise blame(StepFailed(f"Step {name!r} failed: {failure['message']}", type=failure["type"], code=code), key)
     return validate(returns, ended.data["result"]) if returns else plain(ended.data["result"])
@@ -77,7 +92,8 @@ def check_same(attempt: "Attempt", started: Event | None, arguments: str, what: 
         attempt.fail(
             UsageError(
                 f"{what} was recorded with other arguments, so its result may not apply. Code between steps must "
-                "do the same on replay: get times, random values and outside data from steps. Give new work a new key.",
+                "do the same on replay: get times, random values and outside data from steps. If a deploy changed "
+                "them, a retry of the run keeps the recorded result. To do the work again, first give it a new key.",
                 code="replay_diverged",
             )
         )
@@ -86,10 +102,10 @@ def check_same(attempt: "Attempt", started: Event | None, arguments: str, what: 
 
 async def perform(attempt: "Attempt", step: dict[str, Any], work: Callable[[], Any], **started: Any) -> Event:
     """Run async `work` between the events of a step, and return the last."""
+    attempt.state.save()  # so that the next difference is the step's own
     await attempt.enter()
     outer = current_step.set(step["key"])
     try:
-        attempt.state.save()  # so that the next difference is the step's own
         attempt.record("step.started", step | started)
         # This also commits the steps before it, so none is done again after this one has used its result.
         await attempt.commit()
