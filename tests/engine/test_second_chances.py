@@ -1,8 +1,23 @@
 """Cancel, pause, retry and fork. An ended run never changes, and its successors repeat none of its work."""
 
+from contextlib import suppress
+
 import pytest
 
-from perdure import Agent, Conflict, Context, ModelError, RunCancelled, RunFailed, Runtime, UsageError, tool, workflow
+from perdure import (
+    Agent,
+    Conflict,
+    Context,
+    Limits,
+    ModelError,
+    RunCancelled,
+    RunFailed,
+    Runtime,
+    ToolError,
+    UsageError,
+    tool,
+    workflow,
+)
 from perdure.testing import ScriptedModel, call
 from tests.world import asked, check_history, check_journal, children, outcomes, output, reaches, rounds, said, until
 
@@ -48,6 +63,33 @@ async def test_a_pause_lets_the_tool_finish_and_starts_nothing_more(database, ga
         await run.resume()
         assert await output(run) == "paid 1"
     assert gate.arrivals == 1
+
+
+async def test_a_pause_lets_a_hook_try_a_tool_again_while_other_calls_wait_for_its_place():
+    tries = []
+
+    class Again:
+        async def around_tool(self, ctx, request, proceed):
+            with suppress(ToolError):
+                return await proceed(request)
+            return await proceed(request)
+
+    async def fetch(ctx: Context, page: int) -> None:
+        tries.append(page)
+        if len(tries) == 1:
+            await until(lambda: ctx.attempt._stopping)
+            raise ToolError("Busy.")
+
+    model = ScriptedModel([call(fetch, page=1), call(fetch, page=2)], "Done.")
+    agent = Agent("fetches", model=model, tools=[fetch], hooks=[Again()])
+    async with Runtime([agent], database="memory:", limits=Limits(parallel_calls=1)) as runtime:
+        run = await runtime.submit(agent, "Go")
+        await until(lambda: tries)
+        await run.pause()
+        await reaches(run, "paused")
+        assert tries == [1, 1]
+        await run.resume()
+        assert await output(run) == "Done." and tries == [1, 1, 2]
 
 
 async def test_a_resume_that_overtakes_its_pause_is_not_lost(database, gate):

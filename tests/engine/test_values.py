@@ -1,6 +1,5 @@
 """A value that passes through the journal is the same afterwards, or is refused."""
 
-import asyncio
 import re
 from collections import Counter
 from contextlib import suppress
@@ -156,95 +155,75 @@ async def test_what_an_annotation_or_a_serializer_asks_for_is_no_change(kind, va
     ("value", "cause"),
     [
         ({7: "1.10"}, "ctx.state['paid'] has a key of type int"),
-        ([1, {"sum": Decimal("1.10")}], "ctx.state['paid'][1]['sum'] is of type Decimal"),
-        (datetime(2030, 1, 2, tzinfo=UTC), "is of type datetime"),
-        ([("a", 1)], "ctx.state['paid'][0] is of type tuple"),
-        ({"a"}, "is of type set"),
-        (Fee(), "is of type Fee"),
-        (float("nan"), "is nan"),
+        ([1, {"sum": Decimal("1.10")}], "ctx.state['paid'] has a value of type Decimal"),
+        (datetime(2030, 1, 2, tzinfo=UTC), "has a value of type datetime"),
+        ([("a", 1)], "ctx.state['paid'] has a value of type tuple"),
+        ({"a"}, "has a value of type set"),
+        (Fee(), "has a value of type Fee"),
+        (float("nan"), "is not finite"),
     ],
 )
-async def test_state_that_would_come_back_changed_is_refused_before_the_next_step(value, cause):
+async def test_state_that_would_come_back_changed_fails_the_run_when_it_resumes(value, cause, caplog):
     done = []
 
     @workflow
-    async def pays(ctx: Context) -> None:
+    async def pays(ctx: Context, waits: bool) -> bool:
         ctx.state["paid"] = value
-        await ctx.step("pay", done.append, 1)
+        await ctx.step("note", len, "")
+        if waits:
+            await ctx.ask("Go on?")
+            await ctx.step("pay", done.append, 1)
+        return ctx.state["paid"] is value
 
-    def note(ctx: Context) -> None:
-        ctx.state["paid"] = value
-
-    agent = Agent("notes", model=ScriptedModel(ToolCall("note"), "Done."), tools=[note])
-    async with Runtime([pays, agent], database="memory:") as runtime:
-        for program, input in (pays, None), (agent, "Go"):
-            with pytest.raises(RunFailed, match=re.escape(cause)) as failure:
-                await output(await runtime.submit(program, input))
-            assert failure.value.code == "altered"
-    assert not done
-
-
-async def test_refused_state_neither_loses_nor_repeats_a_step():
-    done, amounts, noted = [], [Decimal("9.50")], asyncio.Event()
-
-    def pay(ctx):
-        done.append("pay")
-        ctx.state["paid"] = amounts[-1]
-        return "receipt"
-
-    async def mail():
-        await noted.wait()
-        done.append("mail")
-        return "sent"
-
-    @workflow
-    async def pays(ctx: Context) -> list[str]:
-        async def paying():
-            try:
-                return await ctx.step("pay", pay, ctx)
-            except StepFailed:
-                return await ctx.step("invoice", done.append, "invoice")
-            finally:
-                noted.set()
-
-        async def mailing():
-            return await ctx.step("mail", mail)
-
-        results = await ctx.gather(mailing(), paying())
-        await ctx.sleep(0.05)
-        return [*results, ctx.state["paid"]]
-
+    warn_once.cache_clear()
     async with Runtime([pays], database="memory:") as runtime:
-        run = await runtime.submit(pays)
-        with pytest.raises(RunFailed, match="is of type Decimal"):
+        assert await output(await runtime.submit(pays, False)) is True
+        assert cause in caplog.text
+        run = await runtime.submit(pays, True)
+        await run.answer((await asked(run)).id, "yes")
+        with pytest.raises(RunFailed, match=re.escape(cause)) as failure:
             await output(run)
-        amounts.append("9.50")
-        assert await output(await run.retry()) == ["sent", "receipt", "9.50"]
-    assert done == ["pay", "mail"]
+    assert failure.value.code == "altered" and not done
 
 
-async def test_refused_state_stops_an_agent_and_keeps_the_results_of_its_tools():
+async def test_a_retry_goes_on_from_refused_state_and_repeats_nothing(database):
     done = []
 
     def book(ctx: Context) -> str:
-        ctx.state["day"] = datetime(2030, 1, 2, tzinfo=UTC)
+        ctx.state["sum"] = Decimal("9.50")
         done.append("book")
         return "R1"
 
-    @tool(sequential=True)
-    def mail() -> str:
+    @tool(approval=True)
+    def mail(ctx: Context) -> str:
         done.append("mail")
-        return "sent"
+        return ctx.state["sum"]
 
     agent = Agent("books", model=ScriptedModel([ToolCall("book"), ToolCall("mail")], "Done."), tools=[book, mail])
-    async with Runtime([agent], database="memory:") as runtime:
+    async with Runtime([agent], database=database) as runtime:
         run = await runtime.submit(agent, "Go")
-        with pytest.raises(RunFailed, match="is of type datetime"):
+        await run.approve((await asked(run)).id)
+        with pytest.raises(RunFailed, match="has a value of type Decimal"):
             await output(run)
         assert done == ["book"]
         assert await output(retry := await run.retry()) == "Done."
-        assert [data["result"] for data in await data_of(retry, "tool.completed")] == ["R1", "sent"]
+        assert [data["result"] for data in await data_of(retry, "tool.completed")] == ["R1", "9.50"]
     assert done == ["book", "mail"]
+
+
+async def test_the_retry_of_another_failure_does_not_change_state_unnoticed():
+    @workflow
+    async def sums(ctx: Context) -> None:
+        await ctx.step("note", lambda: ctx.state.update(sum=Decimal(1)))
+        await ctx.step("send", lambda: 1 / 0)
+
+    async with Runtime([sums], database="memory:") as runtime:
+        run = await runtime.submit(sums)
+        for code in "step_failed", "altered", "step_failed":
+            with pytest.raises(RunFailed) as failure:
+                await output(run)
+            assert failure.value.code == code
+            run = await run.retry()
 
 
 @pytest.mark.parametrize("fault", ["result", "annotation", "state"])
@@ -303,7 +282,7 @@ async def test_state_of_other_types_that_come_back_equal_is_kept():
         assert await output(run) is True
 
 
-async def test_state_that_a_thread_changes_as_it_is_saved_is_not_refused(monkeypatch):
+async def test_state_that_a_thread_changes_as_it_is_saved_is_not_refused(monkeypatch, caplog):
     def then_changed(value, *what):
         copy = plain(value, *what)
         value["seen"].append(len(value["seen"]))
@@ -317,6 +296,7 @@ async def test_state_that_a_thread_changes_as_it_is_saved_is_not_refused(monkeyp
     monkeypatch.setattr("perdure.engine.state.plain", then_changed)
     async with Runtime([sees], database="memory:") as runtime:
         assert await output(await runtime.submit(sees)) == 1
+    assert not caplog.messages
 
 
 async def test_a_key_that_steps_share_is_pointed_out(caplog):

@@ -177,7 +177,7 @@ class Call:
             if self._loop.abort:
                 raise Denied(CANCELLED_RESULT)
             if not self._entered:
-                await self._attempt.enter()
+                await self._attempt.enter(holding=self._loop.parallel_calls)
                 self._entered = True
                 self._loop.executing += 1
             self._record_start()

@@ -59,7 +59,7 @@ class Attempt:
         self.worker, self.run, self.scope, self.limits = worker, claim.run, scope, scope.limits
         self.journal = Journal(worker.db, claim, self._committed, self.hear)
         self.queued = claim.events[0].data
-        self.state = State(self)
+        self.state = State(claim.events, self.record)
         self.deps: Any = None
         self.occurrences: dict[str, int] = {}
         """How often each step's name has come up in each branch."""
@@ -78,7 +78,6 @@ class Attempt:
         """Branches that are not waiting."""
         self._in_flight = self._abandonable = 0
         self._stopping: str | None = None
-        self._refusal: Exception | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._signalled = self._listening = False
 
@@ -104,7 +103,7 @@ class Attempt:
         if self._deps_over:
             self._deps_over.set()
         # Without these cycles the journal is freed now, and not by a garbage collection that scans every run.
-        self._task = self._observers = self._timer = self._root.task = self.state.attempt = None
+        self._task = self._observers = self._timer = self._root.task = self.state.record = None
         del self._root
 
     def _died(self, task: asyncio.Task[None]) -> None:
@@ -153,6 +152,7 @@ class Attempt:
             if self.scope.deps:
                 self.deps = await self._build_deps(self.scope.deps, ctx)
             self._observers = observers
+            self.state.check_restorable()
             output = plain(await program.run(ctx, plain(self.queued["input"])), "output")
             if self.unawaited:
                 raise UsageError(f"{', '.join(self.unawaited.values())} never happened. Put `await` before it.")
@@ -207,12 +207,14 @@ class Attempt:
 
     # Work in flight
 
-    async def enter(self, *, abandonable: bool = False) -> None:
+    async def enter(self, *, abandonable: bool = False, holding: asyncio.Semaphore | None = None) -> None:
         """Begin work that a pause or a shutdown should let finish. Pair it with `leave`."""
         if time.monotonic() > self.leased_until:  # this process may have been frozen and replaced
             await self.journal.sync()
         self.check()
         if self._stopping:
+            if holding:  # work in flight may need that place to finish
+                holding.release()
             await self.worker.loop.create_future()
         self._in_flight += 1
         self._abandonable += abandonable
@@ -315,9 +317,7 @@ class Attempt:
         for wait in waits:
             if wait.until is not None and wait.until <= now:
                 self._resolve(wait, None)
-        if self._refusal and not self._in_flight:
-            self.fail(self._refusal)
-        elif self._stopping == "pause" and not self._in_flight:
+        if self._stopping == "pause" and not self._in_flight:
             self._seal((None, None))
         elif self._stopping == "handover" and self._in_flight == self._abandonable:
             self.abandon()
@@ -356,11 +356,6 @@ class Attempt:
         if self._stopping != "handover":
             self._stopping = reason
         self._review_soon()
-
-    def refuse(self, error: Exception) -> None:
-        """Start nothing new, and fail the run once its work in flight is recorded. Its code cannot catch this."""
-        self._refusal = self._refusal or error
-        self.wind_down("refusal")
 
     def abandon(self) -> None:
         self._seal((lifecycle.HANDOVER, clock.now()))

@@ -1,27 +1,27 @@
 """`ctx.state`: a dict whose changes are journalled with the tool or step that made them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from perdure.core.errors import UsageError
+from perdure.core.events import Event
 from perdure.core.jsontext import dumps, plain
-
-if TYPE_CHECKING:
-    from perdure.engine.attempt import Attempt
+from perdure.engine.journal import warn_once
 
 _REMEDY = (
-    "which would come back changed after a wait or a crash. Store only JSON: text for a date, a Decimal or a key, a "
-    'list for a tuple or a set, and model_dump(mode="json") for a model. Then a retry goes on from its JSON form.'
+    "Store only JSON: text for a date, a Decimal or a key, a list for a tuple or a set, and "
+    'model_dump(mode="json") for a model.'
 )
 
 
 class State:
-    def __init__(self, attempt: "Attempt") -> None:
+    def __init__(self, events: Sequence[Event], record: Callable[[str, dict[str, Any]], object]) -> None:
         self.values: dict[str, Any] = {}
-        self.attempt: Attempt | None = attempt
-        self._events, self._replayable = attempt.journal.events, len(attempt.journal.events)
+        self.record: Callable[[str, dict[str, Any]], object] | None = record
+        self._events, self._replayable = events, len(events)
+        self._altered = False
         self._saved: dict[str, str] = {}
         """As JSON text, since to Python True equals 1, and the order of a dict does not count."""
         self._restored = 0
@@ -38,21 +38,35 @@ class State:
                     self._saved.pop(key, None)
         self._restored = max(self._restored, through)
 
+    def check_restorable(self) -> None:
+        """Fail the run before it starts anything, rather than give its code other values than it stored.
+
+        Refusing them as they are stored would fail a step that has succeeded, or cut off the work beside it.
+        """
+        notes = [e.data["altered"] for e in self._events if e.type == "state.changed" and "altered" in e.data]
+        if notes and notes[-1] and self.record:
+            self.record("state.changed", {"set": {}, "unset": [], "altered": None})  # which lets a retry go on
+            raise UsageError(
+                f"{notes[-1]}, so it would come back changed. {_REMEDY} A retry goes on from its JSON form.",
+                code="altered",
+            )
+
     def save(self, **about: str) -> None:
-        if not (self.values or self._saved) or not self.attempt:
+        if not (self.values or self._saved) or not self.record:
             return
         values = self.values.copy()
         now = plain(values, "state")
         written = {key: dumps(value) for key, value in now.items()}
         changed = {key: now[key] for key, text in written.items() if self._saved.get(key) != text}
         unset = [key for key in self._saved if key not in now]
-        if changed or unset:
-            self.attempt.record("state.changed", {"set": changed, "unset": unset, **about})
-            self._saved = written
+        strays = (f"ctx.state[{key!r}] has {what}" for key, value in values.items() for what in _not_json({key: value}))
         # They also differ if a tool's thread is changing them, which is no fault.
-        if now != values and (stray := next(_not_json(values, "ctx.state"), None)):
-            # Raising would fail the step or the tool that has just succeeded, and a retry would do it again.
-            self.attempt.refuse(UsageError(f"{stray}, {_REMEDY}", code="altered"))
+        if not self._altered and now != values and (stray := next(strays, None)):
+            self._altered, about["altered"] = True, stray
+            warn_once(f"{stray}, so its run will fail if it has to wait or is cut off. {_REMEDY}")
+        if changed or unset or "altered" in about:
+            self.record("state.changed", {"set": changed, "unset": unset, **about})
+            self._saved = written
 
     def save_if_possible(self, **about: str) -> None:
         """After a failure, which may be that the state is not JSON."""
@@ -60,19 +74,18 @@ class State:
             self.save(**about)
 
 
-def _not_json(value: Any, path: str) -> Iterator[str]:
+def _not_json(value: Any) -> Iterator[str]:
+    """What it holds that JSON cannot. This is logged, so it gives only types."""
     if isinstance(value, dict):
-        for key, item in list(value.items()):
-            if not isinstance(key, str):
-                yield f"{path} has a key of type {type(key).__name__}"
-            yield from _not_json(item, f"{path}[{key!r}]")
+        yield from (f"a key of type {type(key).__name__}" for key in list(value) if not isinstance(key, str))
+        yield from _not_json(list(value.values()))
     elif isinstance(value, list):
-        for index, item in enumerate(value):
-            yield from _not_json(item, f"{path}[{index}]")
+        for item in value:
+            yield from _not_json(item)
     elif not isinstance(value, str | int | float | None):
-        yield f"{path} is of type {type(value).__name__}"
+        yield f"a value of type {type(value).__name__}"
     elif isinstance(value, float) and not math.isfinite(value):
-        yield f"{path} is {value}"
+        yield "a number that is not finite"
 
 
 def _into(old: Any, new: Any) -> Any:

@@ -102,10 +102,10 @@ def check_same(attempt: "Attempt", started: Event | None, arguments: str, what: 
 
 async def perform(attempt: "Attempt", step: dict[str, Any], work: Callable[[], Any], **started: Any) -> Event:
     """Run async `work` between the events of a step, and return the last."""
-    attempt.state.save()  # so that the next difference is the step's own
     await attempt.enter()
     outer = current_step.set(step["key"])
     try:
+        attempt.state.save()  # so that the next difference is the step's own
         attempt.record("step.started", step | started)
         # This also commits the steps before it, so none is done again after this one has used its result.
         await attempt.commit()
