@@ -137,6 +137,7 @@ class Api:
         if route.who != "public":
             await self.runtime.refresh()
         result = await route.handler(call, **values)
+        call.raw_body = b""  # a stream keeps its call, perhaps for days
         return result if isinstance(result, Response) else Response(route.status, result)
 
     def _problem(self, error: Exception, caller: Identity | None) -> Problem:

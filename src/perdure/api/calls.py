@@ -45,6 +45,7 @@ class Call:
     caller: Identity | None
     """None only on a public route."""
     raw_body: bytes = b""
+    """Only while the handler runs, for one that must read numbers exactly."""
 
     @property
     def identity(self) -> Identity:

@@ -293,7 +293,7 @@ class Decided(TypedDict):
 @route("POST", "/runs/{id}/approvals/{call_id}", returns=Decided)
 async def decide_approval(call: Call, id: str, call_id: str, body: Decision) -> Any:
     """Approve or deny a call. The first decision wins: the same again does nothing, and another is a 409."""
-    edit = {"arguments": loads_exactly(call.raw_body).get("arguments")} if body.approve else {}
+    edit = {"arguments": body.arguments and loads_exactly(call.raw_body)["arguments"]} if body.approve else {}
     await call.decide(id, "approve" if body.approve else "deny", call_id, reason=body.reason, **edit)
     return {"id": call_id, "run": id}
 

@@ -31,6 +31,7 @@ class Program(Protocol):
 
     - `related()`: the programs that it starts, which are registered with it
     - `check_input(input)`: refuses a bad input at submit
+    - `takes_decimals`: whether an input that comes as JSON text is read with `loads_exactly`
     - `redact(content)`: what to store in place of an input or a message
     - `read_output(data)`: the typed output, from the data of `run.completed`
     - `observers`: functions of the context and each committed event
